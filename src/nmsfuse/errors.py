@@ -1,0 +1,30 @@
+"""The errors that nmsfuse raises on purpose. Each message names the cause and the remedy."""
+
+import importlib
+from types import ModuleType
+
+
+class NmsfuseError(Exception):
+    """Base of every error that is reported as one line and not as a traceback."""
+
+
+class InputError(NmsfuseError, ValueError):
+    """A file, tensor or setting cannot be used."""
+
+
+class MissingPartError(NmsfuseError, ImportError):
+    """An optional dependency is not installed, or a native part was not built."""
+
+
+class ParityError(NmsfuseError):
+    """A graph's detections differ from the reference's."""
+
+
+def require(module: str, *, extra: str) -> ModuleType:
+    """Import an optional dependency, or say which extra provides it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise MissingPartError(
+            f'{error.name} is not installed: run pip install ".[{extra}]" in the nmsfuse checkout'
+        ) from error
