@@ -1,0 +1,90 @@
+# Finds what each part needs, and sets BUILD_CUDA, BUILD_TENSORRT and BUILD_ONNXRUNTIME.
+
+function(decide part found remedy)
+  if(NMSFUSE_${part} AND found)
+    set(BUILD_${part} ON PARENT_SCOPE)
+  elseif(NMSFUSE_${part} STREQUAL "AUTO")
+    message(STATUS "nmsfuse: leaving out ${part}: ${remedy}")
+  elseif(NMSFUSE_${part})
+    message(FATAL_ERROR "NMSFUSE_${part} is ${NMSFUSE_${part}}, but it cannot be built: ${remedy}")
+  endif()
+endfunction()
+
+# Looks under <NAME>_ROOT, a CMake or environment variable, and then in the usual places.
+function(find_headers name header)
+  find_path(${name}_INCLUDE_DIR ${header}
+    HINTS ${${name}_ROOT} ENV ${name}_ROOT
+    PATH_SUFFIXES include ${ARGN}
+    CMAKE_FIND_ROOT_PATH_BOTH)
+endfunction()
+
+# A pip build has py-rattler, and downloads the headers that it does not find.
+function(find_or_fetch_headers name package header)
+  find_headers(${name} ${header} ${ARGN})
+  if(SKBUILD AND NOT ${name}_INCLUDE_DIR)
+    set(${name}_ROOT "${PROJECT_BINARY_DIR}/headers/${name}")
+    execute_process(
+      COMMAND "${Python_EXECUTABLE}" "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/fetch_headers.py"
+              "${package}" "${${name}_ROOT}"
+      RESULT_VARIABLE failed)
+    if(failed)
+      message(FATAL_ERROR "Could not download ${package}. To build offline, set ${name}_ROOT.")
+    endif()
+    find_headers(${name} ${header} ${ARGN})
+  endif()
+endfunction()
+
+if(NMSFUSE_CUDA)
+  include(CheckLanguage)
+  check_language(CUDA)
+endif()
+decide(CUDA "${CMAKE_CUDA_COMPILER}" "put nvcc on PATH, or set CUDACXX")
+if(BUILD_CUDA)
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+    set(default_architectures ON)
+  endif()
+  enable_language(CUDA)
+  if(default_architectures)
+    # Turing to Blackwell, with Orin (87) and Thor (110). The last also gives PTX for later ones.
+    set(architectures 75-real 80-real 86-real 87-real 89-real)
+    if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 13.0)
+      list(APPEND architectures 90-real 100-real 110-real 120)
+    elseif(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
+      list(APPEND architectures 90-real 100-real 120)
+    else()
+      list(APPEND architectures 90)
+    endif()
+    set(CMAKE_CUDA_ARCHITECTURES "${architectures}" CACHE STRING "CUDA architectures" FORCE)
+  endif()
+  find_package(CUDAToolkit REQUIRED)
+endif()
+
+if(NMSFUSE_TENSORRT)
+  find_headers(TENSORRT NvInferRuntime.h)
+endif()
+if(BUILD_CUDA AND TENSORRT_INCLUDE_DIR)
+  set(has_tensorrt ON)
+endif()
+decide(TENSORRT "${has_tensorrt}" "it needs nvcc, and TENSORRT_ROOT set to TensorRT 10.3 or later")
+
+if(NMSFUSE_PYTHON)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+endif()
+if(NMSFUSE_ONNXRUNTIME OR NMSFUSE_PYTHON OR NMSFUSE_TESTS)
+  find_or_fetch_headers(XSIMD "xsimd ==14.2.0" xsimd/xsimd.hpp)
+endif()
+if((NMSFUSE_PYTHON OR NMSFUSE_TESTS) AND NOT XSIMD_INCLUDE_DIR)
+  message(FATAL_ERROR "The CPU kernels need xsimd 14: set XSIMD_ROOT")
+endif()
+
+if(NMSFUSE_ONNXRUNTIME)
+  # Old headers give a library that every later ONNX Runtime loads too.
+  find_or_fetch_headers(ONNXRUNTIME "onnxruntime-cpp ==1.20.1 *cpu*" onnxruntime_cxx_api.h
+    include/onnxruntime include/onnxruntime/core/session)
+endif()
+if(XSIMD_INCLUDE_DIR AND ONNXRUNTIME_INCLUDE_DIR)
+  set(has_onnxruntime ON)
+endif()
+decide(ONNXRUNTIME "${has_onnxruntime}"
+  "set ONNXRUNTIME_ROOT to ONNX Runtime 1.20 or later, and XSIMD_ROOT to xsimd 14")

@@ -1,0 +1,29 @@
+// One integer that orders candidates by value, then lower anchor, then lower class.
+#pragma once
+
+#include "core/portable.h"
+
+namespace nmsfuse {
+
+// The better candidate has the larger key. The type is the one that CUDA's atomics take.
+using Key = unsigned long long;
+constexpr Key kNoKey = 0;
+
+// Unsigned integers in the order of the floats. Adding zero makes -0 equal to +0.
+NMSFUSE_INLINE uint32_t ordered_bits(float value) {
+  const auto bits = bit_cast<uint32_t>(value + 0.0f);
+  return bits ^ ((0u - (bits >> 31)) | 0x80000000u);
+}
+
+NMSFUSE_INLINE Key make_key(float value, int id) {
+  return Key{ordered_bits(value)} << 32 | ~static_cast<uint32_t>(id);
+}
+
+NMSFUSE_INLINE int id_of(Key key) { return static_cast<int>(~static_cast<uint32_t>(key)); }
+
+NMSFUSE_INLINE float value_of(Key key) {
+  const auto bits = static_cast<uint32_t>(key >> 32);
+  return bit_cast<float>(bits ^ (((bits >> 31) - 1) | 0x80000000u));
+}
+
+}  // namespace nmsfuse

@@ -1,0 +1,41 @@
+// A plain list of boxes with one score each, as torchvision's nms takes it.
+#pragma once
+
+#include "core/recipe.h"
+
+namespace nmsfuse {
+
+// A float32 or float64 matrix, read in place. Strides count elements.
+struct Matrix {
+  const void* data = nullptr;
+  int64_t row_stride = 0;
+  int64_t column_stride = 0;
+  bool is_double = false;
+
+  template <class Real>
+  NMSFUSE_INLINE const Real* row(int index) const {
+    return static_cast<const Real*>(data) + index * row_stride;
+  }
+};
+
+struct BoxList {
+  Recipe recipe;  // only its geometry and overlap are read
+  double iou = 0;
+  int size = 0;
+  Matrix boxes, scores;
+  const int64_t* groups = nullptr;
+  int64_t group_stride = 1;
+
+  // Returns false if the box is not finite.
+  template <template <class> class Shape, class Real>
+  NMSFUSE_INLINE bool read(int index, Shape<Real>& shape) const {
+    const Real* row = boxes.row<Real>(index);
+    return shape.read(recipe.geometry, [&](int i) { return row[i * boxes.column_stride]; });
+  }
+
+  NMSFUSE_INLINE int64_t group(int index) const {
+    return groups ? groups[index * group_stride] : 0;
+  }
+};
+
+}  // namespace nmsfuse

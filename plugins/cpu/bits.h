@@ -1,0 +1,38 @@
+#pragma once
+
+#include "core/portable.h"
+
+#ifdef _MSC_VER
+#include <intrin.h>
+#endif
+
+namespace nmsfuse::cpu {
+
+// Both need at least one bit set.
+NMSFUSE_INLINE int lowest_bit(uint64_t bits) {
+#ifdef _MSC_VER
+  unsigned long position;
+  _BitScanForward64(&position, bits);
+  return static_cast<int>(position);
+#else
+  return __builtin_ctzll(bits);
+#endif
+}
+
+NMSFUSE_INLINE int highest_bit(uint64_t bits) {
+#ifdef _MSC_VER
+  unsigned long position;
+  _BitScanReverse64(&position, bits);
+  return static_cast<int>(position);
+#else
+  return 63 - __builtin_clzll(bits);
+#endif
+}
+
+NMSFUSE_INLINE void prefetch([[maybe_unused]] const void* address) {
+#ifndef _MSC_VER
+  __builtin_prefetch(address);
+#endif
+}
+
+}  // namespace nmsfuse::cpu

@@ -1,0 +1,75 @@
+// The two containers that the CPU schedules share.
+#pragma once
+
+#include <vector>
+
+#include "core/effects.h"
+#include "cpu/forest.h"
+#include "cpu/ranked_keys.h"
+
+namespace nmsfuse::cpu {
+
+// Decodes candidates as they are asked for, best first, up to top_k.
+class CandidateStream {
+ public:
+  CandidateStream(const Image& image, RankedKeys& keys)
+      : image_(image), keys_(keys), left_(image.recipe.top_k ? image.recipe.top_k : kMaxScores) {}
+
+  // Saves the sort, where the order of the rest does not matter.
+  void allow_any_order() { in_order_ = image_.recipe.top_k != 0; }
+
+  template <class Shape>
+  bool next(Candidate<Shape>& candidate) {
+    while (left_ > 0 && position_ < keys_.size()) {
+      const Key key = in_order_ ? keys_.ranked(position_) : keys_.unranked(position_);
+      ++position_;
+      if (image_.load(key, candidate)) return --left_, true;
+    }
+    return false;
+  }
+
+ private:
+  const Image& image_;
+  RankedKeys& keys_;
+  size_t position_ = 0;
+  int left_;
+  bool in_order_ = true;
+};
+
+// Candidates in numbered slots, found by where they lie.
+template <class Shape>
+class Shelf {
+ public:
+  void restart(const Image& image, const Simd& simd, const Reacher& reacher) {
+    reacher_ = reacher;
+    forest_.restart(simd, image.recipe.agnostic ? 1 : image.job.codec.classes);
+    slots_.clear();
+  }
+
+  int size() const { return static_cast<int>(slots_.size()); }
+  Candidate<Shape>& operator[](int slot) { return slots_[slot]; }
+
+  void add(const Candidate<Shape>& candidate) {
+    forest_.insert(candidate.group, reacher_(candidate.shape), size());
+    slots_.push_back(candidate);
+  }
+
+  // Calls `visit(slot)` for each possible neighbour, in no set order, until it returns true.
+  template <class Visit>
+  bool any_near(const Candidate<Shape>& candidate, Visit&& visit) const {
+    return forest_.any_touching(candidate.group, reacher_(candidate.shape), visit);
+  }
+
+  bool suppresses(const Recipe& recipe, const Candidate<Shape>& candidate) const {
+    return any_near(candidate, [&](int slot) {
+      return overlap(recipe, slots_[slot].shape, candidate.shape) > slots_[slot].threshold;
+    });
+  }
+
+ private:
+  Reacher reacher_{Recipe{}, 0};
+  Forest forest_;
+  std::vector<Candidate<Shape>> slots_;
+};
+
+}  // namespace nmsfuse::cpu

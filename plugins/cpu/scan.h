@@ -1,0 +1,13 @@
+#pragma once
+
+#include <vector>
+
+#include "core/image.h"
+#include "cpu/simd.h"
+
+namespace nmsfuse::cpu {
+
+// Reads an image's scores once, in their own layout, and appends a key for each candidate.
+void scan(const Image& image, const Simd& simd, std::vector<Key>& keys);
+
+}  // namespace nmsfuse::cpu

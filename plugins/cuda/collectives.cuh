@@ -1,0 +1,89 @@
+// Operations that all threads of a warp or of a block take part in. Their results do not depend
+// on the order in which threads run.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "core/portable.h"
+
+#define NMSFUSE_DEVICE __device__ __forceinline__
+
+namespace nmsfuse::cuda {
+
+constexpr int kWarp = 32;
+constexpr unsigned kAllLanes = 0xffffffffu;
+
+NMSFUSE_DEVICE int thread_id() { return static_cast<int>(threadIdx.x); }
+NMSFUSE_DEVICE int lane_id() { return thread_id() % kWarp; }
+NMSFUSE_DEVICE int warp_id() { return thread_id() / kWarp; }
+NMSFUSE_DEVICE unsigned lanes_before(int lane) { return (1u << lane) - 1; }
+NMSFUSE_DEVICE int first_lane(unsigned lanes) { return __ffs(static_cast<int>(lanes)) - 1; }
+NMSFUSE_DEVICE unsigned vote(bool holds) { return __ballot_sync(kAllLanes, holds); }
+
+struct Sum {
+  template <class T>
+  NMSFUSE_DEVICE T operator()(T a, T b) const {
+    return a + b;
+  }
+};
+
+struct Max {
+  template <class T>
+  NMSFUSE_DEVICE T operator()(T a, T b) const {
+    return greater(a, b);
+  }
+};
+
+struct Min {
+  template <class T>
+  NMSFUSE_DEVICE T operator()(T a, T b) const {
+    return lesser(a, b);
+  }
+};
+
+template <class T, class Combine>
+NMSFUSE_DEVICE T warp_reduce(T value, Combine combine) {
+  for (int apart = kWarp / 2; apart > 0; apart /= 2) {
+    value = combine(value, __shfl_xor_sync(kAllLanes, value, apart));
+  }
+  return value;
+}
+
+// Each block operation begins with a barrier, so one may follow another at once.
+template <int kThreads, class T, class Combine>
+NMSFUSE_DEVICE T block_reduce(T value, Combine combine) {
+  __shared__ T of_warp[kThreads / kWarp];
+  value = warp_reduce(value, combine);
+  __syncthreads();
+  if (lane_id() == 0) of_warp[warp_id()] = value;
+  __syncthreads();
+  value = of_warp[0];
+  for (int warp = 1; warp < kThreads / kWarp; ++warp) value = combine(value, of_warp[warp]);
+  return value;
+}
+
+struct Prefix {
+  int before;  // the sum over the threads before this one
+  int total;
+};
+
+template <int kThreads>
+NMSFUSE_DEVICE Prefix block_prefix(int value) {
+  __shared__ int of_warp[kThreads / kWarp];
+  int through = value;
+  for (int apart = 1; apart < kWarp; apart *= 2) {
+    const int lower = __shfl_up_sync(kAllLanes, through, apart);
+    if (lane_id() >= apart) through += lower;
+  }
+  __syncthreads();
+  if (lane_id() == kWarp - 1) of_warp[warp_id()] = through;
+  __syncthreads();
+  Prefix prefix{through - value, 0};
+  for (int warp = 0; warp < kThreads / kWarp; ++warp) {
+    if (warp < warp_id()) prefix.before += of_warp[warp];
+    prefix.total += of_warp[warp];
+  }
+  return prefix;
+}
+
+}  // namespace nmsfuse::cuda

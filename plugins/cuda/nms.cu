@@ -1,0 +1,46 @@
+#include "cuda/nms.h"
+
+#include "cuda/by_selection.cuh"
+#include "cuda/gather.cuh"
+#include "cuda/in_rank_order.cuh"
+#include "cuda/launch.cuh"
+#include "cuda/scan.cuh"
+
+namespace nmsfuse::cuda {
+namespace {
+
+static_assert(sizeof(Job) + sizeof(Workspace) <= 4096, "the limit on a kernel's arguments");
+
+// The second launch: one block takes an image from its keys to its padded outputs.
+template <template <class> class Schedule, class Shape>
+__global__ void __launch_bounds__(kThreads, 1)
+    suppress_kernel(const __grid_constant__ Job job, const __grid_constant__ Workspace workspace) {
+  const Image image(job, static_cast<int>(blockIdx.x));
+  Desk<Shape> desk(workspace, image.index);
+  const Tile* tiles = workspace.tiles + int64_t{image.index} * workspace.tile_count;
+  desk.count = gather_keys(tiles, workspace.tile_count, desk.spare, desk.keys);
+  if (job.recipe.top_k > 0 && job.recipe.top_k < desk.count) keep_top_k(image, desk);
+  image.finish(Schedule<Shape>(image, desk).run(), thread_id(), kThreads);
+}
+
+template <class Shape>
+auto suppress_kernel_for(const Recipe& recipe) {
+  return recipe.suppressors == Suppressors::kSelected ? suppress_kernel<BySelection, Shape>
+                                                      : suppress_kernel<InRankOrder, Shape>;
+}
+
+}  // namespace
+
+size_t workspace_size(const Job& job) { return Workspace(job, nullptr).bytes; }
+
+void enqueue(const Job& job, void* memory, void* stream) {
+  const Recipe& recipe = job.recipe;
+  const Workspace workspace(job, memory);
+  launch(job.candidates_per_anchor() > 1 ? scan_kernel<true> : scan_kernel<false>,
+         dim3(workspace.tile_count, job.batch), kScanThreads, stream, job, workspace);
+  launch(recipe.geometry == Geometry::kBox ? suppress_kernel_for<Box>(recipe)
+                                           : suppress_kernel_for<RotatedBox>(recipe),
+         dim3(job.batch), kThreads, stream, job, workspace);
+}
+
+}  // namespace nmsfuse::cuda

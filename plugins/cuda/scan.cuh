@@ -1,0 +1,166 @@
+// The first launch: a block reads the scores of 64 anchors once, and writes a key for each
+// candidate to slots of its own. No counter has to be zeroed, and the keys' order is fixed.
+#pragma once
+
+#include "core/gate.h"
+#include "cuda/workspace.cuh"
+
+namespace nmsfuse::cuda {
+
+constexpr int kQuad = 4;
+constexpr int kQuads = kTileAnchors / kQuad;
+constexpr int kClassSlices = kScanThreads / kQuads;
+
+template <class T>
+struct alignas(kQuad * sizeof(T)) Quad {
+  T values[kQuad];
+};
+
+// One thread's share: every sixteenth class of four neighbouring anchors.
+template <class T>
+class Strip {
+ public:
+  NMSFUSE_DEVICE Strip(const Image& image, const Gate& gate, const Level& level, int tile_anchor)
+      : image_(image), scores_(level.scores) {
+    // Neighbouring threads read neighbouring memory, in either layout.
+    const bool columns = scores_.anchor_stride == 1;
+    in_tile = kQuad * (columns ? thread_id() % kQuads : thread_id() / kClassSlices);
+    slice_ = columns ? thread_id() / kQuads : thread_id() % kClassSlices;
+    const int left = level.anchors - tile_anchor - in_tile;
+    anchor = left > 0 ? tile_anchor + in_tile : 0;
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i) {
+      objectness[i] = i < left ? image.objectness(level, anchor + i) : 0;
+      const bool open = i < left && (!image.job.has_objectness || objectness[i] > gate.floor());
+      floors[i] = open ? gate.floor_given(objectness[i]) : INFINITY;
+      open_ |= unsigned{open} << i;
+    }
+    const auto address = reinterpret_cast<uintptr_t>(scores_.address<T>(image.index, anchor));
+    wide_ = columns && left >= kQuad && scores_.channel_stride % kQuad == 0 &&
+            address % sizeof(Quad<T>) == 0;
+  }
+
+  // Calls `visit(i, channel, value)` for the finite values above `floors[i]`, by rising channel.
+  template <class Visit>
+  NMSFUSE_DEVICE void each(Visit visit) const {
+    if (!open_) return;
+    const int channels = image_.job.score_channels;
+    // Several loads are issued before any is used, which hides their latency.
+    constexpr int kInFlight = 5;
+    for (int first = slice_; first < channels; first += kInFlight * kClassSlices) {
+      Quad<T> quads[kInFlight];
+#pragma unroll
+      for (int n = 0; n < kInFlight; ++n) {
+        const int channel = first + n * kClassSlices;
+        quads[n] = channel < channels ? load(channel) : Quad<T>{};
+      }
+#pragma unroll
+      for (int n = 0; n < kInFlight; ++n) {
+        const int channel = first + n * kClassSlices;
+#pragma unroll
+        for (int i = 0; i < kQuad; ++i) {
+          const float value = widen(quads[n].values[i]);
+          if (channel < channels && value > floors[i] && is_finite(value)) visit(i, channel, value);
+        }
+      }
+    }
+  }
+
+  int in_tile, anchor;
+  float objectness[kQuad], floors[kQuad];
+
+ private:
+  NMSFUSE_DEVICE Quad<T> load(int channel) const {
+    const T* first = scores_.address<T>(image_.index, anchor, channel);
+    if (wide_) return *reinterpret_cast<const Quad<T>*>(first);
+    Quad<T> quad{};
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i) {
+      if (open_ >> i & 1) quad.values[i] = first[i * scores_.anchor_stride];
+    }
+    return quad;
+  }
+
+  const Image& image_;
+  const View& scores_;
+  int slice_;
+  unsigned open_ = 0;
+  bool wide_;
+};
+
+// Each returns how many keys the block wrote.
+template <class T>
+NMSFUSE_DEVICE int scan_best_class(const Image& image, const Gate& gate, const Level& level,
+                                   int tile_anchor, Key* slots) {
+  __shared__ Key best[kTileAnchors];
+  const bool has_anchor = thread_id() < kTileAnchors;
+  if (has_anchor) best[thread_id()] = kNoKey;
+  Strip<T> strip(image, gate, level, tile_anchor);
+  int channels[kQuad] = {-1, -1, -1, -1};
+  strip.each(
+      [&](int i, int channel, float value) { strip.floors[i] = value, channels[i] = channel; });
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < kQuad; ++i) {
+    if (channels[i] >= 0) {
+      atomicMax(&best[strip.in_tile + i], make_key(strip.floors[i], channels[i]));
+    }
+  }
+  __syncthreads();
+  Key key = has_anchor ? best[thread_id()] : kNoKey;
+  if (key != kNoKey) {
+    const int anchor = tile_anchor + thread_id();
+    key = gate.admit(level.first_anchor + anchor, id_of(key), value_of(key),
+                     image.objectness(level, anchor));
+  }
+  const Prefix place = block_prefix<kScanThreads>(key != kNoKey);
+  if (key != kNoKey) slots[place.before] = key;
+  return place.total;
+}
+
+template <class T>
+NMSFUSE_DEVICE int scan_every_class(const Image& image, const Gate& gate, const Level& level,
+                                    int tile_anchor, Key* slots) {
+  const Strip<T> strip(image, gate, level, tile_anchor);
+  int count = 0;
+  strip.each([&](int, int, float) { ++count; });
+  const Prefix place = block_prefix<kScanThreads>(count);
+  // Only threads that found something read again, from the cache. A value that passed the floor
+  // and not the gate leaves kNoKey in its slot.
+  if (count > 0) {
+    Key* next = slots + place.before;
+    strip.each([&](int i, int channel, float value) {
+      const int anchor = level.first_anchor + strip.anchor + i;
+      *next++ = gate.admit(anchor, channel, value, strip.objectness[i]);
+    });
+  }
+  return place.total;
+}
+
+template <bool kEveryClass>
+__global__ void __launch_bounds__(kScanThreads)
+    scan_kernel(const __grid_constant__ Job job, const __grid_constant__ Workspace workspace) {
+  const Image image(job, static_cast<int>(blockIdx.y));
+  const Gate gate(image);
+  int tile = static_cast<int>(blockIdx.x), position = 0;
+  while (tile >= tiles_of(job.levels[position])) tile -= tiles_of(job.levels[position++]);
+  const Level& level = job.levels[position];
+  const int tile_anchor = tile * kTileAnchors;
+  const int first = (level.first_anchor + tile_anchor) * job.candidates_per_anchor();
+  Key* slots = workspace.slots + int64_t{image.index} * workspace.key_count + first;
+
+  const auto scan = [&](auto element) {
+    using T = decltype(element);
+    if constexpr (kEveryClass) {
+      return scan_every_class<T>(image, gate, level, tile_anchor, slots);
+    } else {
+      return scan_best_class<T>(image, gate, level, tile_anchor, slots);
+    }
+  };
+  const int count = level.scores.is_half ? scan(Half{}) : scan(float{});
+  if (thread_id() == 0) {
+    workspace.tiles[int64_t{image.index} * workspace.tile_count + blockIdx.x] = {first, count};
+  }
+}
+
+}  // namespace nmsfuse::cuda

@@ -1,0 +1,214 @@
+// Random attributes, shapes and values, fit and unfit, for the sanitizers to watch: fuzz ROUNDS.
+// Whatever the parser accepts runs on every instruction set and in the CUDA emulator, in buffers
+// of the exact size. Where no rounding can differ, they must all keep the same boxes.
+#include <cstdio>
+#include <random>
+
+#include "core/node.h"
+#include "cpu/nms.h"
+#include "cuda/nms.h"
+#include "cuda_runtime.h"
+
+using namespace nmsfuse;
+
+namespace {
+
+std::mt19937 rng;
+
+int below(int end) { return static_cast<int>(rng() % end); }
+bool one_in(int chances) { return below(chances) == 0; }
+
+template <class T>
+T pick(std::initializer_list<T> options) {
+  return options.begin()[below(static_cast<int>(options.size()))];
+}
+
+float odd_value() {
+  return pick<float>({NAN, INFINITY, -INFINITY, FLT_MAX, -FLT_MAX, 0, -1, 1e-40f});
+}
+
+class Case {
+ public:
+  Case() {
+    choose_method();
+    choose_head();
+    if (one_in(3)) spoil();
+  }
+
+  Attributes attributes;
+  std::vector<Tensor> inputs;
+
+ private:
+  void set(const char* name, double value) { attributes[name] = std::vector<double>{value}; }
+
+  void maybe(const char* name, std::initializer_list<const char*> options) {
+    if (one_in(2)) attributes[name] = std::string(pick(options));
+  }
+
+  void choose_method() {
+    maybe("suppressors", {"better", "selected"});
+    maybe("decay", {"gaussian", "linear"});
+    if (attributes.count("decay")) maybe("penalty", {"distance", "matrix"});
+    if (one_in(4)) {
+      width_ = pick({5, 7});
+      attributes["geometry"] = std::string(width_ == 5 ? "rotated" : "box3d");
+      attributes["overlap"] =
+          std::string(width_ == 5 ? pick({"iou", "ios", "probiou"}) : pick({"bev", "volume"}));
+    } else {
+      maybe("overlap", {"diou", "ios"});
+      maybe("vote", {"weighted", "weighted-first", "variance", "relocation"});
+      set("plus_one", one_in(4));
+    }
+    if (one_in(6)) attributes["rank"] = std::string("quality");
+    for (const char* name : {"multi_label", "agnostic", "adaptive", "logits", "y_first"}) {
+      set(name, one_in(3));
+    }
+    set("score", pick({0.0, 0.25, 0.9}));
+    set("iou", pick({0.0, 0.3, 0.7, 1.0}));
+    set("max_det", pick({1, 7, 40}));
+    set("top_k", pick({0, 0, 5, 600}));
+  }
+
+  void choose_head() {
+    const int batch = pick({0, 1, 1, 1, 1, 2}), classes = pick({1, 3, 17});
+    const int bins = width_ == 4 && one_in(4) ? 3 : 1;
+    const bool per_class = one_in(5), objectness = one_in(3);
+    set("classes", classes), set("bins", bins), set("per_class_boxes", per_class);
+    maybe("coding", {"center", "exponent", "sigmoid", "distance"});
+    int total = 0;
+    for (int level = below(2); level < 2; ++level) {
+      const int anchors = pick({0, 1, 31, 64, 65, 700});
+      field("scores", batch, anchors, classes, 1);
+      field("boxes", batch, anchors, (per_class ? classes : 1) * width_ * bins, 20);
+      if (objectness) field("objectness", batch, anchors, 1, 1);
+      total += anchors;
+    }
+    field("quality", batch, total, 1, 1);
+    field("density", batch, total, 1, 1);
+    field("variances", batch, total, 4, 1);
+    if (one_in(6)) field("labels", batch, total, 1, 4);
+    if (one_in(3)) set("priors_input", add({one_in(2) ? total : 1, 6}, 4));
+    if (one_in(4)) set("score_threshold_input", add({batch, 1}, 1));
+    if (one_in(4)) set("iou_threshold_input", add({batch, 1}, 1));
+    if (one_in(4)) set("class_scores_input", add({classes}, 1));
+    if (one_in(4)) set("class_groups_input", add({classes}, 2, ElementType::kInt32));
+  }
+
+  void field(const char* role, int batch, int anchors, int channels, float scale) {
+    const bool first = one_in(2);
+    const int start = below(2), held = start + channels;
+    const auto type = one_in(3) ? ElementType::kFloat16 : ElementType::kFloat32;
+    const int input = add({batch, first ? held : anchors, first ? anchors : held}, scale, type);
+    auto& triples = attributes.try_emplace(role, std::vector<double>{}).first->second;
+    for (const int number : {input, int{first}, start}) std::get<1>(triples).push_back(number);
+  }
+
+  int add(std::vector<int64_t> shape, float scale, ElementType type = ElementType::kFloat32) {
+    if (one_in(60)) shape[below(static_cast<int>(shape.size()))] = below(5);
+    if (one_in(90)) shape.resize(below(5), 1);
+    size_t size = 1;
+    for (const int64_t axis : shape) size *= axis;
+    const size_t bytes = type == ElementType::kFloat16 ? 2 : 4;
+    std::vector<char>& data = buffers_.emplace_back(size * bytes);
+    for (size_t i = 0; i < size; ++i) {
+      const float real = one_in(50) ? odd_value() : scale * static_cast<float>(below(64)) / 64;
+      const auto half = static_cast<uint16_t>(one_in(50) ? rng() : 0x3000 + below(64) * 128);
+      const int32_t whole = below(static_cast<int>(scale) + 1);
+      const void* source = type == ElementType::kFloat32 ? static_cast<const void*>(&real)
+                           : type == ElementType::kInt32 ? static_cast<const void*>(&whole)
+                                                         : &half;
+      memcpy(&data[i * bytes], source, bytes);
+    }
+    inputs.emplace_back(data.data(), type, static_cast<int64_t>(shape.size()), shape.data());
+    return static_cast<int>(inputs.size()) - 1;
+  }
+
+  void spoil() {
+    const auto& known = known_attributes();
+    Attribute& victim = attributes[known[below(static_cast<int>(known.size()))].name];
+    const double number = one_in(2) ? below(20) - 2 : one_in(2) ? odd_value() : 2147483647.0;
+    auto* numbers = std::get_if<std::vector<double>>(&victim);
+    if (numbers && !numbers->empty() && !one_in(4)) {
+      (*numbers)[below(static_cast<int>(numbers->size()))] = number;
+    } else {
+      victim = std::vector<double>(below(4), number);
+    }
+  }
+
+  int width_ = 4;
+  std::vector<std::vector<char>> buffers_;
+};
+
+// Runs the job into dirty outputs, and returns the counts, classes and anchors.
+template <class Run>
+std::vector<std::vector<int32_t>> kept_by(Job job, Run run) {
+  const size_t rows = size_t(job.batch) * job.recipe.max_det;
+  std::vector<int32_t> count(job.batch, -7), classes(rows, -7), indices(rows, -7);
+  std::vector<float> boxes(rows * job.recipe.box_width()), scores(rows);
+  job.outputs = {count.data(), boxes.data(), scores.data(), classes.data(), indices.data()};
+  run(job);
+  return {count, classes, indices};
+}
+
+bool node_agrees(const Job& job) {
+  const auto on_gpu = kept_by(job, [](const Job& bound) {
+    std::vector<char> workspace(cuda::workspace_size(bound) + 1, static_cast<char>(rng()));
+    cuda::enqueue(bound, workspace.data() + 1, nullptr);
+  });
+  // Products and means are gathered in another order.
+  const Recipe& recipe = job.recipe;
+  const bool is_exact = recipe.vote != Vote::kRelocation && !recipe.decays();
+  for (const auto* simd = cpu::available_simd(); *simd; ++simd) {
+    const auto on_cpu = kept_by(job, [&](const Job& bound) {
+      for (int image = 0; image < bound.batch; ++image) cpu::run(bound, image, **simd);
+    });
+    if (is_exact && on_cpu != on_gpu) return false;
+  }
+  return true;
+}
+
+bool list_agrees() {
+  BoxList list;
+  const int width = pick({4, 5});
+  list.recipe.geometry = width == 4 ? Geometry::kBox : Geometry::kRotated;
+  list.iou = pick({0.0, 0.3, 0.7});
+  list.size = pick({0, 1, 33, 150});
+  std::vector<float> boxes(list.size * width), scores(list.size, 1);
+  std::vector<int64_t> groups(list.size), keys(list.size), by_place(list.size), expected;
+  for (float& value : boxes) value = one_in(80) ? odd_value() : static_cast<float>(below(40));
+  for (int64_t& group : groups) group = pick<int64_t>({0, 0, INT64_MIN, INT64_MAX});
+  for (int i = 0; i < list.size; ++i) by_place[i] = list.size - 1 - i;
+  list.boxes = {boxes.data(), width, 1}, list.scores = {scores.data(), 1, 1};
+  list.groups = groups.data();
+
+  std::vector<char> workspace(cuda::list_workspace_size(list.size), -1), kept(list.size);
+  cuda::enqueue_place_keys(list, keys.data(), nullptr);
+  cuda::enqueue_keep(list, by_place.data(), reinterpret_cast<bool*>(kept.data()), workspace.data(),
+                     nullptr);
+  for (int i = 0; i < list.size; ++i) {
+    if (kept[i]) expected.push_back(i);
+  }
+  return cpu::keep(list) == expected;
+}
+
+}  // namespace
+
+int main(int, char** arguments) {
+  int ran = 0, refused = 0;
+  for (int seed = 0; seed < std::atoi(arguments[1]); ++seed) {
+    rng.seed(seed);
+    emulator::set_order(seed % 4);
+    try {
+      const Case input;
+      const Job job = Node(input.attributes).bind(input.inputs);
+      cpu::check(job);
+      if (!node_agrees(job) || (seed % 8 == 0 && !list_agrees())) {
+        return std::printf("seed %d: the kernels disagree\n", seed), 1;
+      }
+      ++ran;
+    } catch (const std::invalid_argument&) {
+      ++refused;
+    }
+  }
+  std::printf("%s: ran %d, refused %d\n", cpu::best_simd().name, ran, refused);
+}
