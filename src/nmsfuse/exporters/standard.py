@@ -1,0 +1,76 @@
+"""The `onnx` target: the traced form, exported to standard operators."""
+
+import contextlib
+import logging
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import onnx
+import torch
+
+from nmsfuse.exporters.signature import IS_EXACT, OUTPUTS
+from nmsfuse.exporters.traced import TracedNMS
+from nmsfuse.spec import Layout, Recipe, TensorType
+
+OPSET = 18
+
+
+def standard_model(
+    recipe: Recipe, layout: Layout, inputs: Mapping[str, TensorType], unroll: int | None = None
+) -> onnx.ModelProto:
+    types = [inputs[name] for name in layout.inputs]
+    examples = tuple(
+        torch.zeros([_example(size) for size in tensor.shape], dtype=getattr(torch, tensor.dtype))
+        for tensor in types
+    )
+    dynamic = tuple(
+        {
+            axis: torch.export.Dim.DYNAMIC
+            for axis, n in enumerate(tensor.shape)
+            if isinstance(n, str)
+        }
+        for tensor in types
+    )
+    return export_module(
+        TracedNMS(recipe, layout, unroll).eval(),
+        examples,
+        input_names=list(layout.inputs),
+        output_names=[*OUTPUTS, IS_EXACT] if unroll else list(OUTPUTS),
+        dynamic_shapes=(dynamic,),
+    )
+
+
+def _example(size: int | str) -> int:
+    """A dynamic axis is traced at a size that PyTorch takes for no special case.
+
+    An axis that spans several levels is named after theirs, joined by "+".
+    """
+    return size if isinstance(size, int) else 7 if size == "batch" else 101 * len(size.split("+"))
+
+
+def export_module(
+    module: torch.nn.Module, examples: tuple[Any, ...], **options: Any
+) -> onnx.ModelProto:
+    with _quiet():
+        program = torch.onnx.export(module, examples, opset_version=OPSET, verbose=False, **options)
+    assert program is not None
+    # The exporter's notes are stack traces, with the paths of this machine.
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()
+        for value in node.outputs:
+            value.metadata_props.clear()
+    program.model.graph.metadata_props.clear()
+    return program.model_proto
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter warns about its own internals, which users can do nothing about."""
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(logging.NOTSET)

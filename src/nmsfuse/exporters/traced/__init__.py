@@ -1,0 +1,8 @@
+"""Every method as tensor-only PyTorch with static shapes, which exports to standard ONNX.
+
+Candidates lie along the last axis: values are [B,1,n] and boxes [B,width,n].
+"""
+
+from nmsfuse.exporters.traced.module import TracedNMS
+
+__all__ = ["TracedNMS"]

@@ -1,0 +1,133 @@
+"""One selection a round over all candidates: Soft-NMS, Softer-NMS, R-NMS, and plain greedy."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from nmsfuse.exporters.traced import effects
+from nmsfuse.exporters.traced.candidates import Candidates, Head
+from nmsfuse.exporters.traced.control import repeat
+from nmsfuse.exporters.traced.numbers import DEAD, pick
+from nmsfuse.exporters.traced.ordering import Ranking, best_positions, first_best
+from nmsfuse.exporters.traced.overlap import overlap, proximity
+
+
+class _Progress(NamedTuple):
+    standings: Tensor  # [B,S,n]: the current score, or the rank if none decays; DEAD once gone
+    results: Ranking
+    row: Tensor
+
+
+def by_selection(head: Head, rounds: int | None) -> tuple[Ranking, Tensor]:
+    """The results, and whether each image's are those of unlimited rounds and candidates."""
+    recipe = head.recipe
+    pool = head.load(None)
+    results = Ranking.empty(head.like, head.width, recipe.max_det)
+    best_left_out = results.scores[:, :, :1]
+    if recipe.top_k:
+        pool, best_left_out = _top_k(head, pool)
+    standings = pool.ranks
+    if recipe.decay != "none":
+        standings = torch.where(pool.scores > pool.floors, pool.scores, DEAD)
+
+    def is_open(now: _Progress) -> Tensor:
+        return (_flat(now.standings).amax(dim=2, keepdim=True) > DEAD) & (now.row < recipe.max_det)
+
+    start = _Progress(standings, results, head.steps(1))
+    limit = None if rounds is None else min(rounds, recipe.max_det)
+    end = repeat(is_open, lambda now: _select(head, pool, now), start, limit)
+    # What top_k left out does not matter if it could neither be selected nor vote.
+    needs_none = ~(best_left_out > DEAD)
+    if recipe.vote == "none":
+        needs_none = needs_none | (best_left_out < end.results.scores[:, :, -1:])
+    return end.results, needs_none & ~is_open(end)
+
+
+def _flat(values: Tensor) -> Tensor:
+    return values.flatten(1)[:, None]
+
+
+def _at(values: Tensor, classes: Tensor, anchors: Tensor) -> Tensor:
+    """`values` at [B,1,t] positions, without expanding the axes that they only broadcast along."""
+    rows, columns = values.shape[1:]
+    index = classes * (columns if rows > 1 else 0) + anchors * (1 if columns > 1 else 0)
+    return pick(_flat(values).expand(index.shape[0], -1, -1), index)
+
+
+def _gathered(pool: Candidates, classes: Tensor, anchors: Tensor, head: Head) -> Candidates:
+    length = pool.ranks.shape[2]
+    own_boxes = head.layout.per_class_boxes and pool.ranks.shape[1] > 1
+    return Candidates(
+        *[_at(values, classes, anchors) for values in pool[:6]],
+        boxes=pick(pool.boxes, classes * length + anchors if own_boxes else anchors),
+        variances=pick(pool.variances, anchors) if head.layout.variances else pool.variances,
+    )
+
+
+def _top_k(head: Head, pool: Candidates) -> tuple[Candidates, Tensor]:
+    """The best `top_k` candidates, and the best score among the others."""
+    size, sets = head.recipe.top_k, pool.ranks.shape[1]
+    ranks = torch.nn.functional.pad(_flat(pool.ranks.mT), (0, size), value=DEAD)
+    chosen = best_positions(ranks, size, head.steps(ranks.shape[2]), ranks.shape[2])
+    is_real = pick(ranks, chosen) > DEAD
+    rest = ranks.scatter(2, chosen, torch.full_like(chosen, DEAD, dtype=torch.float32))
+    left_out = rest.amax(dim=2, keepdim=True)
+    if head.ranks_logits:
+        left_out = torch.where(left_out > DEAD, left_out.sigmoid(), DEAD)
+    chosen = torch.where(is_real, chosen, 0)
+    anchors = chosen // sets
+    best = _gathered(pool, chosen - anchors * sets, anchors, head)
+    ranks, scores = torch.where(is_real, best.ranks, DEAD), torch.where(is_real, best.scores, 0)
+    ids = torch.where(is_real, best.ids, -1)
+    return best._replace(ranks=ranks, scores=scores, ids=ids), left_out
+
+
+def _select(head: Head, pool: Candidates, now: _Progress) -> _Progress:
+    recipe, (sets, length) = head.recipe, now.standings.shape[1:]
+    best, top_id = first_best(_flat(now.standings), _flat(pool.ids), head.id_limit, 2)
+    is_top = pool.ids == top_id
+    if recipe.top_k:
+        anchor = torch.where(is_top, head.steps(length), 0).amax(dim=2, keepdim=True)
+        label = torch.zeros_like(anchor)
+    else:
+        anchor = top_id // head.layout.classes
+        label = top_id - anchor * head.layout.classes
+    top = _gathered(pool, label, anchor, head)
+    standings = torch.where(is_top, DEAD, now.standings)
+    peers = (standings > DEAD) & (pool.groups == top.groups)
+
+    def for_each_box(measure: Tensor) -> Tensor:
+        return measure.reshape(measure.shape[0], -1, length)
+
+    def votes_for(box: Tensor, weights: Tensor, variances: Tensor | None = None) -> Tensor:
+        shares_boxes = sets > 1 and not head.layout.per_class_boxes
+        weights = weights.sum(dim=1, keepdim=True) if shares_boxes else weights
+        by_side = (
+            weights[:, None] if variances is None else weights[:, None] / variances[:, :, None]
+        )
+        return effects.ballots(box, pool.boxes, by_side.flatten(2)[:, :, None])
+
+    box = reported = top.boxes
+    if recipe.vote == "relocation":
+        near = peers & (for_each_box(proximity(box, pool.boxes)) < recipe.proximity)
+        box = reported = effects.moved(box, float(recipe.include_top), votes_for(box, near.float()))
+    overlaps = for_each_box(overlap(box, pool.boxes, recipe))
+    overlaps = torch.where(overlaps > 0, overlaps, 0)
+    if recipe.vote == "variance":
+        votes = peers & effects.may_vote(overlaps, top.thresholds, recipe)
+        weights = torch.where(votes, effects.variance_closeness(overlaps, recipe), 0)
+        reported = effects.moved(box, 1, votes_for(box, weights, pool.variances / top.variances))
+
+    if recipe.decay == "none":
+        score = top.scores
+        standings = torch.where(peers & (overlaps > top.thresholds), DEAD, standings)
+    else:
+        score = best
+        lowered = standings * effects.decay_factors(overlaps, top.thresholds, box, box, recipe)
+        standings = torch.where(peers, torch.where(lowered > pool.floors, lowered, DEAD), standings)
+
+    here = (head.steps(recipe.max_det) == now.row) & (best > DEAD)
+    found = Ranking(score, top_id, reported, top_id)
+    results = Ranking(*[torch.where(here, *pair) for pair in zip(found, now.results)])  # noqa: B905
+    return _Progress(standings, results, now.row + 1)

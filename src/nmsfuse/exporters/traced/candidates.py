@@ -1,0 +1,178 @@
+"""From a head's raw values to candidates."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from nmsfuse.exporters.traced.control import replace_if
+from nmsfuse.exporters.traced.decoding import decode
+from nmsfuse.exporters.traced.numbers import DEAD, all_finite, is_finite
+from nmsfuse.exporters.traced.ordering import first_best
+from nmsfuse.exporters.traced.reading import Reader
+from nmsfuse.spec import BOX_WIDTH, Layout, Recipe
+from nmsfuse.spec.recipe import MIN_VARIANCE
+
+
+class Candidates(NamedTuple):
+    """Values broadcast to [B,S,n], where S is 1, or the classes if each anchor has them all."""
+
+    ids: Tensor  # anchor * classes + class
+    groups: Tensor
+    ranks: Tensor  # DEAD for what is no candidate
+    scores: Tensor
+    floors: Tensor
+    thresholds: Tensor
+    boxes: Tensor  # [B,width,n], or [B,width,S*n] with a box for each class
+    variances: Tensor  # [B,4,n]
+
+
+class Head:
+    def __init__(
+        self,
+        recipe: Recipe,
+        layout: Layout,
+        tensors: Mapping[str, Tensor],
+        tables: Mapping[str, Tensor],
+    ) -> None:
+        self.recipe, self.layout, self.tables = recipe, layout, tables
+        self.read = Reader(layout, tensors)
+        self.like = tensors[layout.inputs[0]]
+        self.every_class = recipe.multi_label and layout.score_channels > 1
+        self.id_limit = self.read.anchors * layout.classes
+        self.ranks_logits = layout.logits and layout.levels[0].objectness is None
+        if recipe.geometry == "mask":
+            self.width = self.like.shape[2]
+        else:
+            self.width = BOX_WIDTH[recipe.geometry]
+
+    def steps(self, count: int) -> Tensor:
+        return torch.arange(count, device=self.like.device)[None, None]
+
+    def rough_ranks(self) -> Tensor:
+        """[B,S,N], with no box decoded. It holds every candidate, and may hold more."""
+        if self.every_class:
+            values = self.read.of_levels("scores", self.layout.score_channels, None)
+        elif self.layout.score_channels == 1:
+            values = self.read.of_levels("scores", 1, None)
+        else:
+            # Engines reduce NaN in different ways, and masking costs more than all the rest.
+            values = self.read.row_maxima(masked=False)
+            suspect = ~is_finite(self.read.total())
+            values = replace_if(suspect, lambda: self.read.row_maxima(masked=True), values)
+        return self._ranks_and_scores(values, None, self._lowest_limit())[0]
+
+    def load(self, anchors: Tensor | None, channels: Tensor | None = None) -> Candidates:
+        """The given classes of the given anchors; by default the classes that `rough_ranks` has."""
+        recipe, layout = self.recipe, self.layout
+        values, classes = self._values_and_classes(anchors, channels)
+        limits = self._threshold(layout.score_threshold, recipe.score)
+        if recipe.class_scores:
+            own = self._lookup("class_scores", classes)
+            limits = torch.where(own < 0, limits, own)
+        ranks, scores = self._ranks_and_scores(values, anchors, limits)
+        boxes, valid = self._boxes(anchors, classes)
+
+        thresholds = self._threshold(layout.iou_threshold, recipe.iou)
+        variances = thresholds
+        if layout.density:
+            density = self.read.of_head(layout.density, 1, anchors)
+            valid = valid & is_finite(density)
+            thresholds = torch.where(density > thresholds, density, thresholds)
+        if layout.variances:
+            variances = self.read.of_head(layout.variances, 4, anchors)
+            known = all_finite(variances)
+            valid, variances = valid & known, torch.where(known, variances, 1).clamp(MIN_VARIANCE)
+        ranks = torch.where(valid, ranks, DEAD)
+
+        groups = self._lookup("class_groups", classes) if recipe.class_groups else classes
+        numbers = self.steps(self.read.anchors) if anchors is None else anchors
+        return Candidates(
+            ids=numbers * layout.classes + classes,
+            groups=torch.zeros_like(groups) if recipe.agnostic else groups,
+            ranks=ranks,
+            scores=torch.where(ranks > DEAD, scores, 0),
+            floors=limits if recipe.min_score < 0 else torch.full_like(limits, recipe.min_score),
+            thresholds=thresholds,
+            boxes=boxes,
+            variances=variances,
+        )
+
+    def _values_and_classes(
+        self, anchors: Tensor | None, channels: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        layout = self.layout
+        if channels is not None:
+            return self.read.of_levels("scores", 1, anchors, channels), channels
+        values = self.read.of_levels("scores", layout.score_channels, anchors)
+        if layout.labels:
+            labels = self.read.of_head(layout.labels, 1, anchors)
+            known = (labels < layout.classes) & ~(labels < 0)
+            return torch.where(known, values, DEAD), torch.where(known, labels, 0).long()
+        if layout.score_channels == 1:
+            return values, torch.zeros_like(values, dtype=torch.long)
+        classes = self.steps(layout.classes).mT
+        if self.every_class:
+            return values, classes
+        return first_best(torch.where(is_finite(values), values, DEAD), classes, layout.classes, 1)
+
+    def _ranks_and_scores(
+        self, values: Tensor, anchors: Tensor | None, limits: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        layout = self.layout
+        valid = is_finite(values)
+        ranks = scores = values.sigmoid() if layout.logits else values
+        if self.ranks_logits:
+            ranks, limits, valid = values, self._as_logits(limits), valid & (values > DEAD)
+        elif layout.levels[0].objectness:
+            objectness = self.read.of_levels("objectness", 1, anchors)
+            valid = valid & is_finite(objectness) & (values > DEAD)
+            if layout.logits:
+                scores = objectness.sigmoid() * scores
+            else:
+                scores = objectness.clamp(0, 1) * scores.clamp(0, 1)
+            ranks = scores = scores.sqrt() if layout.root_score else scores
+        valid = valid & (limits < ranks)
+        if layout.quality:
+            ranks = self.read.of_head(layout.quality, 1, anchors)
+            valid = valid & is_finite(ranks)
+        return torch.where(valid, ranks, DEAD), scores
+
+    def _boxes(self, anchors: Tensor | None, classes: Tensor) -> tuple[Tensor, Tensor]:
+        layout = self.layout
+        channels = layout.box_channels(self.width)
+        sets = 1
+        if layout.per_class_boxes and anchors is None:
+            sets = classes.shape[1]
+            anchors, classes = torch.broadcast_tensors(
+                self.steps(self.read.anchors).expand(self.like.shape[0], 1, -1), classes
+            )
+            anchors, classes = anchors.flatten(1)[:, None], classes.flatten(1)[:, None]
+        skip = classes * channels if layout.per_class_boxes else None
+        raw = self.read.of_levels("boxes", channels, anchors, skip)
+        if layout.angles:
+            raw = torch.cat([raw, self.read.of_head(layout.angles, 1, anchors)], dim=1)
+        boxes, finite = decode(raw, self.read.priors(anchors), layout, self.recipe.geometry)
+        return boxes, finite.reshape(finite.shape[0], sets, -1) if sets > 1 else finite
+
+    def _threshold(self, name: str | None, fixed: float) -> Tensor:
+        if name:
+            return self.read.tensors[name].float().clamp(min=0)[:, None]
+        return torch.full((1, 1, 1), fixed, dtype=torch.float32, device=self.like.device)
+
+    def _lowest_limit(self) -> Tensor:
+        general = self._threshold(self.layout.score_threshold, self.recipe.score)
+        own = [score for score in self.recipe.class_scores if score >= 0]
+        return general.clamp(max=min(own)) if own else general
+
+    def _as_logits(self, limits: Tensor) -> Tensor:
+        score = self.recipe.score
+        if self.layout.score_threshold or self.recipe.class_scores or not 0 < score < 1:
+            bounded = limits.clamp(max=1)
+            return torch.log(bounded / (1 - bounded))
+        return torch.full_like(limits, math.log(score / (1 - score)))
+
+    def _lookup(self, table: str, classes: Tensor) -> Tensor:
+        return torch.nn.functional.embedding(classes, self.tables[table][:, None])[..., 0]

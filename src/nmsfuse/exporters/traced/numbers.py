@@ -1,0 +1,37 @@
+"""Constants and small operations, chosen to mean the same on every engine and in float16."""
+
+import torch
+from torch import Tensor
+
+# The rank of what is no candidate.
+DEAD = torch.finfo(torch.float32).min
+
+# Lengths are scaled by this while they are compared. A power of two changes nothing in float32,
+# and keeps the area of a box of 10,000 pixels a side within float16.
+SCALE = 2.0**-6
+
+
+def is_finite(values: Tensor) -> Tensor:
+    return values.abs() < torch.inf
+
+
+def all_finite(values: Tensor) -> Tensor:
+    """Along axis 1. Zero times anything else is NaN, and a sum cannot lose that."""
+    return (values * 0).sum(dim=1, keepdim=True) < 1
+
+
+def ratio(part: Tensor, whole: Tensor) -> Tensor:
+    return torch.where(whole > 0, part / whole, 0)
+
+
+def pick(values: Tensor, positions: Tensor) -> Tensor:
+    """Columns `positions` [B,1,t] of `values` [B,rows,n]."""
+    return values.gather(2, positions.expand(-1, values.shape[1], -1))
+
+
+def put(values: Tensor, positions: Tensor, columns: Tensor) -> Tensor:
+    return values.scatter(2, positions.expand(-1, values.shape[1], -1), columns)
+
+
+def count_of(flags: Tensor, dim: int = 2) -> Tensor:
+    return flags.long().sum(dim=dim, keepdim=True)

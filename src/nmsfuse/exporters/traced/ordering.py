@@ -1,0 +1,58 @@
+"""Rank order, with ties to the lower id. No result leans on the tie order of TopK or ArgMax."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from nmsfuse.exporters.traced.numbers import DEAD, count_of, put
+
+
+def best_positions(values: Tensor, count: int, ids: Tensor, id_limit: int) -> Tensor:
+    """Where the `count` best of `values` [B,1,n] are, in no set order."""
+    last = values.topk(count, dim=2).values[:, :, -1:]
+    tier = (values > last).int() - (values < last).int()
+    # The keys differ, except among those that are chosen or left out whatever their order.
+    keys = torch.where(tier == 0, -ids.int(), tier * id_limit)
+    return keys.topk(count, dim=2).indices
+
+
+def first_best(values: Tensor, ids: Tensor, id_limit: int, dim: int) -> tuple[Tensor, Tensor]:
+    """The largest value along `dim`, and the lowest id that has it."""
+    best = values.amax(dim=dim, keepdim=True)
+    return best, torch.where(values < best, id_limit, ids).amin(dim=dim, keepdim=True)
+
+
+def precedes(values: Tensor, ids: Tensor, other_values: Tensor, other_ids: Tensor) -> Tensor:
+    """[B,p,q]: whether each of the first p ranks above each of the other q."""
+    own = values.mT
+    return (own > other_values) | ((own == other_values) & (ids.mT < other_ids))
+
+
+class Ranking(NamedTuple):
+    """The best K results so far, in order."""
+
+    scores: Tensor  # DEAD in a spare column
+    ids: Tensor
+    boxes: Tensor
+    slots: Tensor  # where the result's votes are counted
+
+    @classmethod
+    def empty(cls, like: Tensor, width: int, size: int) -> "Ranking":
+        shape = (like.shape[0], 1, size)
+        ids = like.new_full(shape, -1, dtype=torch.long)
+        boxes = like.new_zeros((like.shape[0], width, size), dtype=torch.float32)
+        return cls(like.new_full(shape, DEAD, dtype=torch.float32), ids, boxes, ids.clone())
+
+    def merged(self, new: "Ranking") -> "Ranking":
+        """Each column's place is the number of columns that precede it."""
+        size, added = self.ids.shape[2], new.ids.shape[2]
+        steps = torch.arange(size + added, device=self.ids.device)
+        # Spare columns get ids of their own, so that no two columns share a place.
+        ids = torch.where(new.scores > DEAD, new.ids, steps[:added])
+        ahead = precedes(self.scores, self.ids, new.scores, ids)
+        old_places = steps[:size] + count_of(~ahead).mT
+        new_places = count_of(ahead, 1) + count_of(precedes(new.scores, ids, new.scores, ids), 1)
+        places = torch.cat([old_places, new_places], dim=2)
+        joined = [torch.cat(pair, dim=2) for pair in zip(self, new)]  # noqa: B905
+        return Ranking(*[put(column, places, column)[:, :, :size] for column in joined])

@@ -1,0 +1,54 @@
+"""Hands out a head's candidates a tile at a time, best first, and decodes only those."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from nmsfuse.exporters.traced.candidates import Candidates, Head
+from nmsfuse.exporters.traced.numbers import DEAD, pick, put
+from nmsfuse.exporters.traced.ordering import best_positions
+
+
+class Waiting(NamedTuple):
+    """The ranks not yet handed out. Both are padded by one tile, so that a tile is never short."""
+
+    of_anchors: Tensor  # [B,1,N]: the best of each anchor's
+    of_pairs: Tensor  # [B,C,N] where each class of an anchor is a candidate; else unused
+
+    @classmethod
+    def of(cls, head: Head, size: int) -> "Waiting":
+        ranks = torch.nn.functional.pad(head.rough_ranks(), (0, size), value=DEAD)
+        if head.every_class:
+            return cls(ranks.amax(dim=1, keepdim=True), ranks)
+        return cls(ranks, ranks[:, :, :1])
+
+    def best(self) -> Tensor:
+        return self.of_anchors.amax(dim=2, keepdim=True)
+
+    def take(self, head: Head, size: int) -> tuple[Candidates, "Waiting"]:
+        length = self.of_anchors.shape[2]
+        anchors = best_positions(self.of_anchors, size, head.steps(length), length)
+        if head.every_class:
+            # The best pairs lie among the best anchors.
+            classes = head.layout.classes
+            rows = pick(self.of_pairs, anchors).flatten(1)[:, None]
+            ids = (anchors * classes + head.steps(classes).mT).flatten(1)[:, None]
+            chosen = best_positions(rows, size, ids, length * classes)
+            ranks, channels = pick(rows, chosen), chosen // size
+            rows = put(rows, chosen, torch.full_like(ranks, DEAD))[:, 0].unflatten(
+                1, (classes, size)
+            )
+            rest = Waiting(
+                put(self.of_anchors, anchors, rows.amax(dim=1, keepdim=True)),
+                put(self.of_pairs, anchors, rows),
+            )
+            anchors = pick(anchors, chosen - channels * size)
+        else:
+            ranks, channels = pick(self.of_anchors, anchors), None
+            rest = Waiting(
+                put(self.of_anchors, anchors, torch.full_like(ranks, DEAD)), self.of_pairs
+            )
+        is_real = ranks > DEAD
+        tile = head.load(torch.where(is_real, anchors, 0), channels)
+        return tile._replace(ranks=torch.where(is_real, tile.ranks, DEAD)), rest

@@ -1,0 +1,88 @@
+"""How a head is described: by the built-in families, and in a user's TOML file."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
+
+from nmsfuse.heads.head import Color, Fit, Preprocess, Task
+from nmsfuse.spec import Coding, limits
+
+Tensors = int | str | list[int | str]
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Source(_Table):
+    """Channels of one tensor, or of one for each level. A number is an output's position."""
+
+    tensor: Tensors
+    channels_first: bool = False
+    start: Annotated[int, Field(ge=0)] = 0
+
+
+class Picture(_Table):
+    color: Color = "rgb"
+    mean: tuple[float, float, float] = (0, 0, 0)
+    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (255, 255, 255)
+    fit: Fit = "center"
+    pad: Annotated[int, Field(ge=0, le=255)] = 114
+
+    def resolved(self) -> Preprocess:
+        return Preprocess(**self.model_dump())
+
+
+class Signs(_Table):
+    """What tells a family from others whose outputs have the same shapes."""
+
+    anchors_per_cell: PositiveInt | None = None
+    constant_objectness: bool | None = None
+    producer: str | None = None
+    classes: PositiveInt | None = None
+    declared_only: bool = False
+
+
+class Description(_Table):
+    """docs/heads.md explains each key."""
+
+    summary: str = ""
+
+    # Either `stack` finds the channels, or the sources name them, or else boxes and scores are
+    # separate outputs that are paired by their shapes.
+    stack: list[Literal["boxes", "objectness", "scores", "label"]] | None = None
+    channels_first: bool = False
+    per_level: bool = False
+    boxes: Source | None = None
+    scores: Source | None = None
+    objectness: Source | None = None
+    labels: Source | None = None
+    angles: Source | None = None
+    keypoints: Source | None = None
+    mask_coefficients: Source | None = None
+    prototypes: int | str | None = None
+
+    task: Task | None = None
+    classes: Annotated[int, Field(ge=1, le=limits.MAX_CLASSES)] | None = None
+    background: Literal["first", "last"] | None = None
+    activation: Literal["none", "sigmoid", "softmax"] = "none"
+    root_score: bool = False
+    one_class_is_objectness: bool = False
+
+    coding: Coding = "corners"
+    bins: Annotated[int, Field(ge=1, le=limits.MAX_BINS)] | None = None
+    y_first: bool = False
+    normalized: bool = False
+    per_class_boxes: bool = False
+    strides: list[PositiveInt] | None = None
+    cell_offset: float | None = None
+    cell_anchors: list[list[tuple[PositiveFloat, PositiveFloat]]] | None = None
+    anchors: str | None = None
+    variances: tuple[PositiveFloat, PositiveFloat] | None = None
+    keypoint_shape: tuple[PositiveInt, Literal[2, 3]] | None = None
+    keypoint_scale: float | None = None
+
+    iou: Annotated[float, Field(ge=0, le=1)] = 0.45
+    ultralytics_tasks: bool = False
+    preprocess: Picture = Picture()
+    signs: Signs = Signs()

@@ -1,0 +1,27 @@
+"""Where the native libraries are."""
+
+import sys
+from pathlib import Path
+from typing import Literal
+
+from nmsfuse import _native
+from nmsfuse.errors import InputError, MissingPartError
+
+_NEEDS = {
+    "onnxruntime": "a C++ compiler",
+    "cuda": "nvcc on PATH",
+    "tensorrt": "nvcc on PATH and TensorRT's headers installed, or TENSORRT_ROOT set to them",
+}
+
+
+def library_path(part: Literal["onnxruntime", "tensorrt", "cuda"]) -> str:
+    """The plugin library for an engine, or with "cuda" the C library."""
+    if part not in _NEEDS:
+        raise InputError(f"unknown library {part!r}: choose from {', '.join(_NEEDS)}")
+    pattern = {"win32": "{}.dll", "darwin": "lib{}.dylib"}.get(sys.platform, "lib{}.so")
+    path = Path(_native.__file__).with_name(pattern.format(f"nmsfuse_{part}"))
+    if not path.exists():
+        raise MissingPartError(
+            f"the {part} library was not built: install nmsfuse again with {_NEEDS[part]}"
+        )
+    return str(path)

@@ -1,0 +1,86 @@
+"""Pictures: finding and reading them, fitting them to a network's input, and the way back."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from nmsfuse.errors import InputError
+from nmsfuse.files import PathLike
+from nmsfuse.graph.tensors import Array
+from nmsfuse.heads.head import Preprocess
+
+_SUFFIXES = {".bmp", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+
+
+class Placement(NamedTuple):
+    """Where a picture lies in the network's input. Each is an x, y pair."""
+
+    scale: Array
+    offset: Array
+    extent: Array  # the picture's own size
+
+    def to_picture(self, points: Array) -> Array:
+        return (points - self.offset) / self.scale
+
+
+def find_pictures(sources: PathLike | Iterable[PathLike]) -> list[Path]:
+    """Files as they are, and for a folder the pictures in and under it."""
+    found = []
+    for path in map(
+        Path,
+        sources if isinstance(sources, Iterable) and not isinstance(sources, str) else [sources],
+    ):
+        if not path.exists():
+            raise InputError(f"cannot read {path}: no such file or folder")
+        inside = sorted(filter(_is_picture, path.rglob("*"))) if path.is_dir() else [path]
+        if not inside:
+            raise InputError(f"{path} holds no pictures ({', '.join(sorted(_SUFFIXES))})")
+        found += inside
+    return list(dict.fromkeys(found))
+
+
+def _is_picture(path: Path) -> bool:
+    return path.suffix.lower() in _SUFFIXES and not path.name.startswith(".") and path.is_file()
+
+
+def read_picture(path: Path) -> Image.Image:
+    """RGB, and upright by its EXIF orientation."""
+    try:
+        with Image.open(path) as stored:
+            picture = ImageOps.exif_transpose(stored)
+            if picture.mode.startswith("I;16"):
+                # Converting would clip these to white, not scale them.
+                picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+            return picture.convert("RGB")
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise InputError(f"cannot read {path} as a picture: {error}") from error
+
+
+def generated_picture() -> Image.Image:
+    """Blotches of several sizes, for a run whose content does not matter."""
+    rng = np.random.default_rng(0)
+    coarse, fine = (
+        Image.fromarray(rng.integers(0, 256, (cells, cells, 3), np.uint8)).resize((512, 512), how)
+        for cells, how in ((6, Image.Resampling.NEAREST), (48, Image.Resampling.BICUBIC))
+    )
+    return Image.blend(coarse, fine, 0.3)
+
+
+def fit(picture: Image.Image, size: tuple[int, int], how: Preprocess) -> tuple[Array, Placement]:
+    """uint8 [height,width,3], in RGB."""
+    extent, room = np.array(picture.size), np.array(size[::-1])
+    inner = room
+    if how.fit != "stretch":
+        inner = np.maximum(np.round(extent * (room / extent).min()), 1).astype(int)
+    left, top = offset = (room - inner) // 2 * (how.fit == "center")
+    # Detectors are trained on OpenCV's bilinear resizing, which unlike `resize` does not blur.
+    steps = (extent[0] / inner[0], 0, 0, 0, extent[1] / inner[1], 0)
+    resized = picture.transform(
+        tuple(inner), Image.Transform.AFFINE, steps, Image.Resampling.BILINEAR
+    )
+    canvas = np.full((*size, 3), how.pad, np.uint8)
+    canvas[top : top + inner[1], left : left + inner[0]] = resized
+    return canvas, Placement(inner / extent, offset, extent)

@@ -1,0 +1,53 @@
+"""Runs a detector on a generated picture, and reads what comes out by a given head."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from nmsfuse.errors import InputError
+from nmsfuse.exporters.prelude import Frame, Prelude
+from nmsfuse.graph import edit
+from nmsfuse.graph.builder import Builder
+from nmsfuse.graph.model import Model
+from nmsfuse.graph.tensors import Array, Arrays, inputs_of, type_like
+from nmsfuse.heads.head import Head, Preprocess
+from nmsfuse.reference import ImageReader
+from nmsfuse.runtime.engines import open_engine, tapping
+from nmsfuse.runtime.feeds import feeds_for
+from nmsfuse.runtime.pictures import generated_picture
+
+
+class Decoded(NamedTuple):
+    """The first image of a run, at every anchor."""
+
+    reader: ImageReader
+    boxes: Array  # of class 0, where each class has its own
+    scores: Array  # [N,C]
+    priors: Array | None
+
+
+def probe(model: Model, frame: Frame, names: Iterable[str], preprocess: Preprocess) -> Arrays:
+    wanted = list(dict.fromkeys(names))
+    if unknown := set(wanted) - edit.tensor_names(model.proto):
+        raise InputError(f"the model has no tensor {min(unknown)!r}: check the name")
+    feeds, _ = feeds_for(generated_picture(), inputs_of(model.proto), frame, preprocess)
+    return open_engine(tapping(model, wanted))(feeds)
+
+
+def as_tensors(arrays: Arrays) -> dict[str, Any]:
+    return {name: torch.from_numpy(np.array(array, copy=None)) for name, array in arrays.items()}
+
+
+def decode_all(head: Head, tensors: Arrays, size: tuple[int, int] | None) -> Decoded:
+    builder, seen = Builder("probe/"), {name: type_like(tensors[name]) for name in head.tensors}
+    layout, _ = Prelude(builder, head, Frame(size), seen).prepare()
+    made = [name for name in layout.inputs if name not in tensors]
+    if made:
+        tensors = tensors | open_engine(Model(builder.model(seen, made)), threads=1)(tensors)
+    reader = ImageReader(layout, as_tensors({name: tensors[name] for name in layout.inputs}), 0)
+    anchors = torch.arange(reader.anchors)
+    boxes = reader.boxes(anchors, torch.zeros_like(anchors), head.geometry)
+    scores = reader.scores(reader.of_levels("scores", layout.score_channels), reader.objectness())
+    return Decoded(reader, boxes.numpy(), scores.numpy(), tensors.get(layout.priors or ""))
