@@ -74,7 +74,7 @@ endif()
 if(NMSFUSE_ONNXRUNTIME OR NMSFUSE_PYTHON OR NMSFUSE_TESTS)
   find_or_fetch_headers(XSIMD "xsimd ==14.2.0" xsimd/xsimd.hpp)
 endif()
-if((NMSFUSE_PYTHON OR NMSFUSE_TESTS) AND NOT XSIMD_INCLUDE_DIR)
+if(NMSFUSE_PYTHON AND NOT XSIMD_INCLUDE_DIR)
   message(FATAL_ERROR "The CPU kernels need xsimd 14: set XSIMD_ROOT")
 endif()
 

@@ -56,11 +56,11 @@ void visit_attributes(Node& node, Visitor& visit) {
   visit.fields("quality", node.quality, 1);
   visit.fields("density", node.density, 1);
   visit.fields("variances", node.variances, 1);
-  visit.number("priors_input", node.priors_input, 0, kMaxInputs);
-  visit.number("score_threshold_input", node.score_threshold_input, 0, kMaxInputs);
-  visit.number("iou_threshold_input", node.iou_threshold_input, 0, kMaxInputs);
-  visit.number("class_scores_input", node.class_scores_input, 0, kMaxInputs);
-  visit.number("class_groups_input", node.class_groups_input, 0, kMaxInputs);
+  visit.number("priors_input", node.priors_input, -1, kMaxInputs);
+  visit.number("score_threshold_input", node.score_threshold_input, -1, kMaxInputs);
+  visit.number("iou_threshold_input", node.iou_threshold_input, -1, kMaxInputs);
+  visit.number("class_scores_input", node.class_scores_input, -1, kMaxInputs);
+  visit.number("class_groups_input", node.class_groups_input, -1, kMaxInputs);
 }
 
 struct Lister {
@@ -110,6 +110,7 @@ class Reader {
   void fields(const char* name, std::vector<Field>& target, int most) {
     const auto* numbers = find<std::vector<double>>(name, "a list of integers");
     if (!numbers) return;
+    if (*numbers == std::vector<double>{-1}) return target.clear();
     if (numbers->size() % 3 != 0 || numbers->size() > size_t(3 * most)) {
       refuse("attribute ", name, " must hold up to ", most,
              " triples of input, channels first, first channel");

@@ -19,7 +19,7 @@ struct Matrix {
 };
 
 struct BoxList {
-  Recipe recipe;  // only its geometry and overlap are read
+  Geometry geometry = Geometry::kBox;  // or kRotated
   double iou = 0;
   int size = 0;
   Matrix boxes, scores;
@@ -30,7 +30,7 @@ struct BoxList {
   template <template <class> class Shape, class Real>
   NMSFUSE_INLINE bool read(int index, Shape<Real>& shape) const {
     const Real* row = boxes.row<Real>(index);
-    return shape.read(recipe.geometry, [&](int i) { return row[i * boxes.column_stride]; });
+    return shape.read(geometry, [&](int i) { return row[i * boxes.column_stride]; });
   }
 
   NMSFUSE_INLINE int64_t group(int index) const {

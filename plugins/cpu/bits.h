@@ -29,9 +29,11 @@ NMSFUSE_INLINE int highest_bit(uint64_t bits) {
 #endif
 }
 
-NMSFUSE_INLINE void prefetch([[maybe_unused]] const void* address) {
+// The address need not be valid.
+NMSFUSE_INLINE void prefetch([[maybe_unused]] const void* base,
+                             [[maybe_unused]] int64_t bytes = 0) {
 #ifndef _MSC_VER
-  __builtin_prefetch(address);
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes));
 #endif
 }
 

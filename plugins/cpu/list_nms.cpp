@@ -3,6 +3,7 @@
 
 #include "core/overlap.h"
 #include "cpu/forest.h"
+#include "cpu/hints.h"
 #include "cpu/nms.h"
 #include "cpu/ranked_keys.h"
 #include "cpu/scratch.h"
@@ -18,6 +19,7 @@ struct Buffers {
   RankedKeys keys;
   std::vector<int> order, groups;
   Forest forest;
+  Hints hints;
   std::vector<Shape> kept;
 };
 
@@ -62,25 +64,30 @@ size_t number_groups(const BoxList& list, std::vector<int>& groups) {
 template <template <class> class Shape, class Real>
 std::vector<int64_t> keep_as(const BoxList& list, const Simd& simd) {
   Scratch<Buffers<Shape<Real>>> scratch;
-  auto& [keys, order, groups, forest, kept] = *scratch;
+  auto& [keys, order, groups, forest, hints, kept] = *scratch;
   list.scores.is_double ? rank<double>(list, keys, order) : rank<float>(list, keys, order);
   forest.restart(simd, number_groups(list, groups));
+  hints.restart(order.size());
   kept.clear();
 
   const auto limit = static_cast<Real>(list.iou);
-  const Reacher reacher(list.recipe, static_cast<float>(list.iou));
+  const Reacher reacher(Recipe{}, static_cast<float>(list.iou));
   size_t count = 0;
   for (size_t i = 0; i < order.size(); ++i) {
     prefetch(list.boxes.row<Real>(order[lesser(i + kLookAhead, order.size() - 1)]));
     Shape<Real> shape;
     if (!list.read(order[i], shape)) continue;
     const int group = list.groups ? groups[order[i]] : 0;
-    const Reach reach = reacher(shape);
+    Hints::Hint& hint = hints.at(group, shape);
     const auto suppresses = [&, others = kept.data()](int slot) {
-      return overlap(list.recipe, others[slot], shape) > limit;
+      if (!(overlap(Recipe{}, others[slot], shape) > limit)) return false;
+      return hint = {group, slot}, true;
     };
+    if (hint.group == group && suppresses(hint.slot)) continue;
+    const Reach reach = reacher(shape);
     if (forest.any_touching(group, reach, suppresses)) continue;
     forest.insert(group, reach, static_cast<int>(count));
+    hint = {group, static_cast<int>(count)};
     kept.push_back(shape);
     order[count++] = order[i];
   }
@@ -90,7 +97,7 @@ std::vector<int64_t> keep_as(const BoxList& list, const Simd& simd) {
 }  // namespace
 
 std::vector<int64_t> keep(const BoxList& list, const Simd& simd) {
-  if (list.recipe.geometry == Geometry::kBox) {
+  if (list.geometry == Geometry::kBox) {
     return (list.boxes.is_double ? keep_as<Upright, double> : keep_as<Upright, float>)(list, simd);
   }
   return (list.boxes.is_double ? keep_as<Rotated, double> : keep_as<Rotated, float>)(list, simd);

@@ -3,25 +3,26 @@
 #include <algorithm>
 
 #include "core/gate.h"
+#include "cpu/bits.h"
 
 namespace nmsfuse::cpu {
 namespace {
 
-// Values at a time: their running maxima stay in the first-level cache.
+// Values at a time, so that what is copied stays in the first-level cache.
 constexpr int kChunk = 2048;
-// Rows shorter than this are better read as one run than one by one.
-constexpr int kShortRow = 16;
+constexpr int kStridedLookAhead = 48;
 
 class LevelScan {
  public:
   LevelScan(const Image& image, const Gate& gate, const Level& level, const Simd& simd,
-            std::vector<Key>& keys)
+            std::vector<Key>& keys, std::vector<float>& maxima)
       : image_(image),
         gate_(gate),
         level_(level),
         scores_(level.scores),
         simd_(simd),
         keys_(keys),
+        maxima_(maxima),
         channels_(image.job.score_channels),
         every_class_(image.recipe.multi_label || channels_ == 1) {}
 
@@ -32,8 +33,8 @@ class LevelScan {
                  gate_.floor(), [&](int anchor, float value) { scan_anchor(anchor, value); });
     } else if (scores_.anchor_stride == 1 || channels_ == 1) {
       every_class_ ? scan_columns() : scan_best_of_columns();
-    } else if (packed_rows && (every_class_ || channels_ < kShortRow)) {
-      scan_packed_rows();
+    } else if (packed_rows && (every_class_ || !scores_.is_half)) {
+      every_class_ ? scan_packed_rows() : scan_best_of_packed_rows();
     } else {
       for (int anchor = 0; anchor < level_.anchors; ++anchor) scan_anchor(anchor, 1);
     }
@@ -55,7 +56,10 @@ class LevelScan {
     } else {
       const float* first = view.address<float>(image_.index, 0) + offset;
       if (stride == 1) return first;
-      for (int i = 0; i < count; ++i) spare[i] = first[i * stride];
+      for (int i = 0; i < count; ++i) {
+        prefetch(first, (i + kStridedLookAhead) * stride * int64_t{sizeof(float)});
+        spare[i] = first[i * stride];
+      }
     }
     return spare;
   }
@@ -100,51 +104,41 @@ class LevelScan {
   }
 
   void scan_packed_rows() {
-    int last = -1;
-    each_above(scores_, 0, 1, level_.anchors * channels_, gate_.floor(), [&](int at, float value) {
-      const int anchor = at / channels_;
-      if (every_class_) return offer(anchor, at % channels_, value);
-      if (anchor != last) scan_anchor(last = anchor, 1);
-    });
+    each_above(scores_, 0, 1, level_.anchors * channels_, gate_.floor(),
+               [&](int at, float value) { offer(at / channels_, at % channels_, value); });
   }
 
+  // Reads straight across the rows that hold no candidate.
+  void scan_best_of_packed_rows() {
+    const float* values = scores_.address<float>(image_.index, 0);
+    for (int anchor = 0; anchor < level_.anchors; ++anchor) {
+      const int left = (level_.anchors - anchor) * channels_;
+      const int clear = simd_.clear_run(values + anchor * channels_, left, gate_.floor());
+      if (clear >= channels_) anchor += clear / channels_;
+      if (anchor < level_.anchors) scan_anchor(anchor, 1);
+    }
+  }
+
+  // Reads memory from end to end, which is faster than reading several classes side by side.
   void scan_best_of_columns() {
-    alignas(64) float best[kChunk], best_row[kChunk];
-    int positions[kChunk];
-    for (int done = 0, size = 0; done < level_.anchors; done += size) {
-      size = lesser(kChunk, level_.anchors - done);
-      std::fill_n(best, size, gate_.floor());
-      std::fill_n(best_row, size, 0.0f);
-      for (int row = 0; row < channels_; row += kRowsAtOnce) {
-        raise_best(done, row, lesser(kRowsAtOnce, channels_ - row), size, best, best_row);
-      }
-      const int found = simd_.above(best, size, gate_.floor(), positions);
-      for (int i = 0; i < found; ++i) {
-        const int at = positions[i];
-        // An infinite score hides the anchor's best finite one.
-        if (!is_finite(best[at])) {
-          scan_anchor(done + at, 1);
-        } else {
-          offer(done + at, static_cast<int>(best_row[at]), best[at]);
-        }
+    const int anchors = level_.anchors;
+    const float floor = gate_.floor();
+    maxima_.resize(2 * size_t(anchors));
+    float *best = maxima_.data(), *labels = best + anchors, spare[kChunk];
+    std::fill_n(best, anchors, floor);
+    const int step = scores_.is_half ? kChunk : anchors;
+    for (int channel = 0; channel < channels_; ++channel) {
+      for (int done = 0, size = 0; done < anchors; done += size) {
+        size = lesser(step, anchors - done);
+        const float* row = floats(scores_, channel * scores_.channel_stride + done, 1, size, spare);
+        simd_.raise_best(row, size, floor, static_cast<float>(channel), best + done, labels + done);
       }
     }
-  }
-
-  void raise_best(int anchor, int row, int rows, int size, float* best, float* best_row) const {
-    if (!scores_.is_half) {
-      return simd_.raise_best(scores_.address<float>(image_.index, anchor, row),
-                              scores_.channel_stride, rows, row, size, best, best_row);
-    }
-    constexpr int kPiece = 512;
-    alignas(64) float wide[kRowsAtOnce][kPiece];
-    for (int done = 0; done < size; done += kPiece) {
-      const int count = lesser(kPiece, size - done);
-      for (int r = 0; r < rows; ++r) {
-        simd_.widen(scores_.address<Half>(image_.index, anchor + done, row + r), count, wide[r]);
-      }
-      simd_.raise_best(wide[0], kPiece, rows, row, count, best + done, best_row + done);
-    }
+    each_above(View{best}, 0, 1, anchors, floor, [&](int anchor, float value) {
+      // An infinite score hides the anchor's best finite one.
+      is_finite(value) ? offer(anchor, static_cast<int>(labels[anchor]), value)
+                       : scan_anchor(anchor, 1);
+    });
   }
 
   const Image& image_;
@@ -153,17 +147,18 @@ class LevelScan {
   const View& scores_;
   const Simd& simd_;
   std::vector<Key>& keys_;
+  std::vector<float>& maxima_;
   const int channels_;
   const bool every_class_;
 };
 
 }  // namespace
 
-void scan(const Image& image, const Simd& simd, std::vector<Key>& keys) {
+void scan(const Image& image, const Simd& simd, std::vector<Key>& keys, std::vector<float>& spare) {
   const Gate gate(image);
   for (int i = 0; i < image.job.level_count; ++i) {
     const Level& level = image.job.levels[i];
-    if (level.anchors > 0) LevelScan(image, gate, level, simd, keys).run();
+    if (level.anchors > 0) LevelScan(image, gate, level, simd, keys, spare).run();
   }
 }
 

@@ -8,6 +8,6 @@
 namespace nmsfuse::cpu {
 
 // Reads an image's scores once, in their own layout, and appends a key for each candidate.
-void scan(const Image& image, const Simd& simd, std::vector<Key>& keys);
+void scan(const Image& image, const Simd& simd, std::vector<Key>& keys, std::vector<float>& spare);
 
 }  // namespace nmsfuse::cpu

@@ -8,7 +8,6 @@
 namespace nmsfuse::cpu {
 
 constexpr int kFanOut = 32;
-constexpr int kRowsAtOnce = 8;
 
 struct alignas(64) ReachBlock {
   float x1[kFanOut], y1[kFanOut], x2[kFanOut], y2[kFanOut];
@@ -20,13 +19,16 @@ struct Simd {
   // Writes the positions of the values above `floor`, and returns how many there are.
   int (*above)(const float* values, int count, float floor, int* positions);
 
+  // A number of leading values that are not above `floor`: nearly all that there are.
+  int (*clear_run)(const float* values, int count, float floor);
+
   // The first position of the largest finite value, or -1 if none is above `floor`.
   int (*best_of_row)(const float* values, int count, float floor);
 
-  // For each of `count` columns, replaces `best` and `best_row` where one of up to kRowsAtOnce
-  // rows holds a larger value. NaN never wins; infinity does.
-  void (*raise_best)(const float* rows, int64_t row_stride, int row_count, int first_row, int count,
-                     float* best, float* best_row);
+  // Where a value is larger than `best`, which is at least `floor`, it and `label` are stored.
+  // NaN never wins; infinity does.
+  void (*raise_best)(const float* values, int count, float floor, float label, float* best,
+                     float* labels);
 
   void (*widen)(const Half* halves, int count, float* values);
 

@@ -13,22 +13,41 @@ constexpr int kLanes = static_cast<int>(Floats::size);
 
 NMSFUSE_INLINE Floats load(const float* values) { return Floats::load_unaligned(values); }
 
+// Where `next` is NaN this is `best`, or on Arm NaN. So NaN never hides a larger value, provided
+// that the result is tested with `all(result <= limit)`.
+NMSFUSE_INLINE Floats raised(Floats best, Floats next) { return xsimd::max(best, next); }
+
+NMSFUSE_INLINE bool none_of_four_above(const float* values, Floats floors) {
+  // The processor's own prefetcher stops at the end of each page.
+  for (int line = 0; line < 4 * kLanes; line += 16) prefetch(values + line, 4096);
+  const Floats first = raised(raised(floors, load(values)), load(values + kLanes));
+  const Floats second =
+      raised(raised(floors, load(values + 2 * kLanes)), load(values + 3 * kLanes));
+  return xsimd::all(raised(first, second) <= floors);
+}
+
 int above(const float* values, int count, float floor, int* positions) {
   const Floats floors(floor);
   int found = 0, i = 0;
+  const auto bits_at = [&](int vector) {
+    return (load(values + i + vector * kLanes) > floors).mask() << vector * kLanes;
+  };
   const auto note = [&](uint64_t bits) {
     for (; bits; bits &= bits - 1) positions[found++] = i + lowest_bit(bits);
   };
   for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
-    const auto a = load(values + i) > floors, b = load(values + i + kLanes) > floors;
-    const auto c = load(values + i + 2 * kLanes) > floors;
-    const auto d = load(values + i + 3 * kLanes) > floors;
-    if (xsimd::none((a | b) | (c | d))) continue;
-    note(a.mask() | b.mask() << kLanes | c.mask() << 2 * kLanes | d.mask() << 3 * kLanes);
+    if (none_of_four_above(values + i, floors)) continue;
+    note(bits_at(0) | bits_at(1) | bits_at(2) | bits_at(3));
   }
-  for (; i + kLanes <= count; i += kLanes) note((load(values + i) > floors).mask());
+  for (; i + kLanes <= count; i += kLanes) note(bits_at(0));
   for (; i < count; ++i) note(values[i] > floor);
   return found;
+}
+
+int clear_run(const float* values, int count, float floor) {
+  int i = 0;
+  while (i + 4 * kLanes <= count && none_of_four_above(values + i, Floats(floor))) i += 4 * kLanes;
+  return i;
 }
 
 int best_of_row(const float* values, int count, float floor) {
@@ -36,15 +55,17 @@ int best_of_row(const float* values, int count, float floor) {
     // The last vector overlaps the one before it, which a maximum does not mind.
     const auto start = [&](int i) { return lesser(i, count - kLanes); };
     Floats best(floor);
-    for (int i = 0; i < count; i += kLanes) {
-      const Floats next = load(values + start(i));
-      best = xsimd::select(next > best, next, best);
-    }
-    if (xsimd::none(best > Floats(floor))) return -1;
-    const float top = xsimd::reduce_max(best);
-    for (int i = 0; is_finite(top); i += kLanes) {
-      const uint64_t bits = (load(values + start(i)) == Floats(top)).mask();
-      if (bits) return start(i) + lowest_bit(bits);
+    for (int i = 0; i < count; i += kLanes) best = raised(best, load(values + start(i)));
+    if (xsimd::all(best <= Floats(floor))) return -1;
+    if (xsimd::all(best <= Floats(FLT_MAX))) {
+      const Floats top(xsimd::reduce_max(best));
+      int position = 0;
+      for (int i = (count - 1) / kLanes * kLanes; i >= 0; i -= kLanes) {
+        const uint64_t bits = (load(values + start(i)) == top).mask();
+        const int here = start(i) + lowest_bit(bits | uint64_t{1} << kLanes);
+        position = bits ? here : position;
+      }
+      return position;
     }
   }
   int position = -1;
@@ -54,32 +75,26 @@ int best_of_row(const float* values, int count, float floor) {
   return position;
 }
 
-void raise_best(const float* rows, int64_t row_stride, int row_count, int first_row, int count,
-                float* best, float* best_row) {
-  // Reading the last row again changes nothing, and gives the inner loop a fixed length.
-  const float* row[kRowsAtOnce];
-  float number[kRowsAtOnce];
-  for (int r = 0; r < kRowsAtOnce; ++r) {
-    row[r] = rows + lesser(r, row_count - 1) * row_stride;
-    number[r] = static_cast<float>(first_row + r);
+void raise_best(const float* values, int count, float floor, float label, float* best,
+                float* labels) {
+  const auto raise_at = [=](int i) {
+    const Floats next = load(values + i), top = load(best + i);
+    const auto wins = next > top;
+    xsimd::select(wins, next, top).store_unaligned(best + i);
+    xsimd::select(wins, Floats(label), load(labels + i)).store_unaligned(labels + i);
+  };
+  for (int i = 0; count < kLanes && i < count; ++i) {
+    if (values[i] > best[i]) best[i] = values[i], labels[i] = label;
   }
-  int i = 0;
-  for (; i + kLanes <= count; i += kLanes) {
-    Floats top = load(best + i), top_row = load(best_row + i);
-    for (int r = 0; r < kRowsAtOnce; ++r) {
-      const Floats next = load(row[r] + i);
-      const auto wins = next > top;
-      top = xsimd::select(wins, next, top);
-      top_row = xsimd::select(wins, Floats(number[r]), top_row);
-    }
-    top.store_unaligned(best + i);
-    top_row.store_unaligned(best_row + i);
+  if (count < kLanes) return;
+  // Raising twice changes nothing, so vectors may overlap, and all between the ends are aligned.
+  int i = kLanes - static_cast<int>(reinterpret_cast<uintptr_t>(values) / sizeof(float) % kLanes);
+  raise_at(0);
+  for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
+    if (none_of_four_above(values + i, Floats(floor))) continue;
+    for (int vector = 0; vector < 4; ++vector) raise_at(i + vector * kLanes);
   }
-  for (; i < count; ++i) {
-    for (int r = 0; r < row_count; ++r) {
-      if (row[r][i] > best[i]) best[i] = row[r][i], best_row[i] = number[r];
-    }
-  }
+  for (; i < count; i += kLanes) raise_at(lesser(i, count - kLanes));
 }
 
 void widen_all(const Half* halves, int count, float* values) {
@@ -121,7 +136,13 @@ int closest(const ReachBlock& block, int count, const Reach& reach) {
 }  // namespace
 
 extern const Simd NMSFUSE_SIMD;
-const Simd NMSFUSE_SIMD = {
-    Floats::arch_type::name(), above, best_of_row, raise_best, widen_all, touching, closest};
+const Simd NMSFUSE_SIMD = {Floats::arch_type::name(),
+                           above,
+                           clear_run,
+                           best_of_row,
+                           raise_best,
+                           widen_all,
+                           touching,
+                           closest};
 
 }  // namespace nmsfuse::cpu

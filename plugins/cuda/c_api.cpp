@@ -86,7 +86,7 @@ struct nmsfuse_list {
 
   BoxList list() const {
     BoxList list;
-    list.recipe.geometry = width == 4 ? Geometry::kBox : Geometry::kRotated;
+    list.geometry = width == 4 ? Geometry::kBox : Geometry::kRotated;
     list.iou = iou;
     list.size = size;
     list.boxes = {boxes, width, 1, is_double != 0};

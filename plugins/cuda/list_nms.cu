@@ -68,7 +68,7 @@ template <class Shape>
 NMSFUSE_DEVICE Summary summary_of(const BoxList& list, int rank) {
   Shape shape;
   if (!list.read(rank, shape)) return Summary::empty();
-  const Reacher reacher(list.recipe, static_cast<float>(list.iou));
+  const Reacher reacher(Recipe{}, static_cast<float>(list.iou));
   return {reacher(shape), rank, list.group(rank), list.group(rank)};
 }
 
@@ -152,7 +152,7 @@ struct Search {
     if (threat) {
       Shape<Real> other;
       list.read(tree.layers[0][leaf * kWarp + lane_id()].best_rank, other);
-      threat = overlap(list.recipe, other, shape) > static_cast<Real>(list.iou);
+      threat = overlap(Recipe{}, other, shape) > static_cast<Real>(list.iou);
     }
     for (;; state = state_of(leaf)) {
       if (vote(threat && is_kept(state))) return true;
@@ -195,7 +195,7 @@ Kernels kernels_of() {
 }
 
 Kernels kernels_for(const BoxList& list) {
-  if (list.recipe.geometry == Geometry::kBox) {
+  if (list.geometry == Geometry::kBox) {
     return list.boxes.is_double ? kernels_of<Upright, double>() : kernels_of<Upright, float>();
   }
   return list.boxes.is_double ? kernels_of<Rotated, double>() : kernels_of<Rotated, float>();

@@ -89,6 +89,7 @@ struct OnCpu {
   // Images run on the session's own intra-op threads.
   static void run(const Job& job, Ort::KernelContext& context) {
     cpu::check(job);
+    if (job.batch == 1) return cpu::run(job, 0);
     struct Shared {
       const Job& job;
       std::atomic<bool> failed{false};

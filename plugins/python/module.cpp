@@ -89,7 +89,7 @@ auto keep(const Array& boxes, const Array& scores, const std::optional<Groups>& 
     refuse("the boxes, scores, groups and threshold do not fit together");
   }
   BoxList list;
-  list.recipe.geometry = width == 4 ? Geometry::kBox : Geometry::kRotated;
+  list.geometry = width == 4 ? Geometry::kBox : Geometry::kRotated;
   list.iou = iou;
   list.size = static_cast<int>(scores.shape(0));
   list.boxes = matrix_of(boxes);

@@ -1,5 +1,10 @@
 // The two ways in which a host finds the plugin. TensorRT's loadLibrary asks for `getCreators`.
-// Triton and `trtexec --staticPlugins` only open the library, so it also registers itself.
+// Triton and LD_PRELOAD only open the library, so it also registers itself when it is opened.
+#include <cstring>
+#include <functional>
+#include <string>
+#include <utility>
+
 #include "core/attributes.h"
 #include "core/export.h"
 #include "tensorrt/plugin.h"
@@ -11,41 +16,79 @@
 #endif
 
 namespace nmsfuse::tensorrt {
-namespace {
 
-using nvinfer1::IPluginRegistry;
+using nvinfer1::IPluginCreatorInterface;
 
-// The global registry of a TensorRT library that the process has loaded already, or null.
-IPluginRegistry* registry_of(const char* library) {
-#ifdef _WIN32
-  const HMODULE handle = GetModuleHandleA(library);
-  const auto entry = handle ? GetProcAddress(handle, "getPluginRegistry") : nullptr;
-#else
-  void* handle = dlopen(library, RTLD_LAZY | RTLD_NOLOAD);
-  void* entry = handle ? dlsym(handle, "getPluginRegistry") : nullptr;
-#endif
-  return entry ? reinterpret_cast<IPluginRegistry* (*)()>(entry)() : nullptr;
-}
-
-constexpr const char* kLibraries[] = {
-#ifdef _WIN32
-    "nvinfer_10.dll",
-    "nvinfer_11.dll",
-    "nvinfer_lean_10.dll",
-    "nvinfer_lean_11.dll",
-#else
-    "libnvinfer.so.10",      "libnvinfer.so.11",     "libnvinfer_lean.so.10",
-    "libnvinfer_lean.so.11", "libtensorrt_rtx.so.1",
-#endif
+// TensorRT 11 took IPluginV2's four methods out of IPluginRegistry, which moved all the others.
+// This is its layout, so that a library built with 10's headers does not crash there. It has
+// linkage, or the compiler would conclude that nothing implements it.
+class RegistryOf11 {
+ public:
+  virtual ~RegistryOf11() = default;
+  virtual void setErrorRecorder() = 0;
+  virtual void getErrorRecorder() = 0;
+  virtual void isParentSearchEnabled() = 0;
+  virtual void setParentSearchEnabled() = 0;
+  virtual void loadLibrary() = 0;
+  virtual void deregisterLibrary() = 0;
+  virtual bool registerCreator(IPluginCreatorInterface&, const char*) = 0;
+  virtual IPluginCreatorInterface* const* getAllCreators(int32_t*) const = 0;
+  virtual void getCreator() = 0;
+  virtual bool deregisterCreator(const IPluginCreatorInterface&) = 0;
 };
 
-[[maybe_unused]] const bool registered_on_load = [] {
-  for (const char* library : kLibraries) {
-    if (IPluginRegistry* registry = registry_of(library))
-      registry->registerCreator(creator(), kDomain);
+namespace {
+
+// The global registry of a TensorRT library, or null. Only with `load` is the library opened.
+void* registry_of(const std::string& library, int major, bool load) {
+#ifdef _WIN32
+  const std::string name = library + "_" + std::to_string(major) + ".dll";
+  const HMODULE handle = load ? LoadLibraryA(name.c_str()) : GetModuleHandleA(name.c_str());
+  const auto entry = handle ? GetProcAddress(handle, "getPluginRegistry") : nullptr;
+#else
+  const std::string name = "lib" + library + ".so." + std::to_string(major);
+  void* handle = dlopen(name.c_str(), RTLD_LAZY | (load ? 0 : RTLD_NOLOAD));
+  void* entry = handle ? dlsym(handle, "getPluginRegistry") : nullptr;
+#endif
+  return entry ? reinterpret_cast<void* (*)()>(entry)() : nullptr;
+}
+
+bool is_ours(IPluginCreatorInterface& other) {
+  if (std::strcmp(other.getInterfaceInfo().kind, creator().getInterfaceInfo().kind)) return false;
+  const auto& same_kind = static_cast<nvinfer1::IPluginCreatorV3One&>(other);
+  return !std::strcmp(same_kind.getPluginName(), kOpType) &&
+         !std::strcmp(same_kind.getPluginNamespace(), kDomain);
+}
+
+using Withdrawal = std::function<void()>;
+
+// An engine's embedded copy of this library may find another copy registered already.
+template <class Registry>
+Withdrawal register_in(void* handle) {
+  auto* registry = static_cast<Registry*>(handle);
+  int32_t count = 0;
+  IPluginCreatorInterface* const* others = registry->getAllCreators(&count);
+  for (int i = 0; others && i < count; ++i) {
+    if (is_ours(*others[i])) return {};
   }
-  return true;
-}();
+  if (!registry->registerCreator(creator(), kDomain)) return {};
+  return [registry] { registry->deregisterCreator(creator()); };
+}
+
+Withdrawal register_on_load() {
+  for (const char* library : {"nvinfer", "nvinfer_lean"}) {
+    if (void* registry = registry_of(library, NV_TENSORRT_MAJOR, false)) {
+      return register_in<nvinfer1::IPluginRegistry>(registry);
+    }
+    if (void* registry = registry_of(library, 11, false))
+      return register_in<RegistryOf11>(registry);
+  }
+  // A preloaded library comes before the TensorRT that its host will open.
+  void* registry = registry_of("nvinfer", NV_TENSORRT_MAJOR, true);
+  return registry ? register_in<nvinfer1::IPluginRegistry>(registry) : Withdrawal{};
+}
+
+Withdrawal withdraw = register_on_load();
 
 }  // namespace
 }  // namespace nmsfuse::tensorrt
@@ -55,7 +98,10 @@ extern "C" NMSFUSE_API void setLoggerFinder(nvinfer1::ILoggerFinder* finder) {
 }
 
 extern "C" NMSFUSE_API nvinfer1::IPluginCreatorInterface* const* getCreators(int32_t& count) {
-  static nvinfer1::IPluginCreatorInterface* const creators[] = {&nmsfuse::tensorrt::creator()};
+  using namespace nmsfuse::tensorrt;
+  // loadLibrary is about to register the creator, and fails if it is there already.
+  if (withdraw) std::exchange(withdraw, nullptr)();
+  static nvinfer1::IPluginCreatorInterface* const creators[] = {&creator()};
   count = 1;
   return creators;
 }

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 from nmsfuse.errors import InputError, MissingPartError, NmsfuseError, ParityError, require
 
 if TYPE_CHECKING:
+    from nmsfuse.accuracy.evaluation import evaluate
+    from nmsfuse.accuracy.tuning import tune
     from nmsfuse.exporters.modules import NMSModule
     from nmsfuse.runtime.attach import attach
     from nmsfuse.runtime.build import build
@@ -20,14 +22,16 @@ if TYPE_CHECKING:
 
 __all__ = [
     "NMS", "Detections", "InputError", "MissingPartError", "NMSModule", "NmsfuseError",
-    "ParityError", "attach", "batched_nms", "build", "detect", "export", "library_path", "nms",
-    "nms_rotated", "replay", "verify",
+    "ParityError", "attach", "batched_nms", "build", "detect", "evaluate", "export", "library_path", "nms",
+    "nms_rotated", "replay", "tune", "verify",
 ]  # fmt: skip
 
 # Each loads on first use, so that arrays need no torch and `nmsfuse --help` is instant.
 _HOMES = {
     "NMS": "runtime.direct",
     "Detections": "spec",
+    "evaluate": "accuracy.evaluation",
+    "tune": "accuracy.tuning",
     "NMSModule": "exporters.modules",
     "library_path": "runtime.libraries",
     **dict.fromkeys(("nms", "batched_nms", "nms_rotated"), "runtime.lists"),
@@ -36,7 +40,7 @@ _HOMES = {
         for name in ("attach", "build", "detect", "export", "replay", "verify")
     },
 }
-_NEED_TORCH = ("NMSModule", "attach", "export", "verify")
+_NEED_TORCH = ("NMSModule", "attach", "evaluate", "export", "tune", "verify")
 
 
 def __getattr__(name: str) -> Any:

@@ -9,8 +9,10 @@ target_compile_options(emulated_kernels PRIVATE -Wno-unknown-pragmas -fno-strict
   -fcf-protection=none)
 target_link_libraries(emulated_kernels PUBLIC nmsfuse_core)
 
-add_executable(fuzz fuzz.cpp)
-target_link_libraries(fuzz PRIVATE emulated_kernels nmsfuse_cpu)
+if(TARGET nmsfuse_cpu)
+  add_executable(fuzz fuzz.cpp)
+  target_link_libraries(fuzz PRIVATE emulated_kernels nmsfuse_cpu)
+endif()
 
 add_library(emulated_cuda MODULE "${plugins}/cuda/c_api.cpp")
 target_link_libraries(emulated_cuda PRIVATE emulated_kernels)

@@ -170,7 +170,7 @@ bool node_agrees(const Job& job) {
 bool list_agrees() {
   BoxList list;
   const int width = pick({4, 5});
-  list.recipe.geometry = width == 4 ? Geometry::kBox : Geometry::kRotated;
+  list.geometry = width == 4 ? Geometry::kBox : Geometry::kRotated;
   list.iou = pick({0.0, 0.3, 0.7});
   list.size = pick({0, 1, 33, 150});
   std::vector<float> boxes(list.size * width), scores(list.size, 1);

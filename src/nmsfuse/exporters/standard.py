@@ -1,6 +1,7 @@
 """The `onnx` target: the traced form, exported to standard operators."""
 
 import contextlib
+import gc
 import logging
 import warnings
 from collections.abc import Iterator, Mapping
@@ -8,6 +9,7 @@ from typing import Any
 
 import onnx
 import torch
+import torch.fx.config
 
 from nmsfuse.exporters.signature import IS_EXACT, OUTPUTS
 from nmsfuse.exporters.traced import TracedNMS
@@ -52,7 +54,7 @@ def _example(size: int | str) -> int:
 def export_module(
     module: torch.nn.Module, examples: tuple[Any, ...], **options: Any
 ) -> onnx.ModelProto:
-    with _quiet():
+    with _quiet_and_quick():
         program = torch.onnx.export(module, examples, opset_version=OPSET, verbose=False, **options)
     assert program is not None
     # The exporter's notes are stack traces, with the paths of this machine.
@@ -65,12 +67,17 @@ def export_module(
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """The exporter warns about its own internals, which users can do nothing about."""
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(logging.NOTSET)
+def _quiet_and_quick() -> Iterator[None]:
+    """The exporter warns about its own internals, which users can do nothing about. It also spends
+    a third of its time on stack traces that we drop, and on collecting garbage that it still uses."""
+    with contextlib.ExitStack() as restore, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        restore.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.ERROR)
+        switch = "do_not_emit_stack_traces"
+        restore.callback(setattr, torch.fx.config, switch, getattr(torch.fx.config, switch, False))
+        setattr(torch.fx.config, switch, True)
+        if gc.isenabled():
+            restore.callback(gc.enable)
+            gc.disable()
+        yield

@@ -7,7 +7,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from nmsfuse.graph.tensors import Array, value_info
+from nmsfuse.arrays import Array
+from nmsfuse.graph.tensors import value_info
 from nmsfuse.spec import TensorType
 
 OPSET = 11

@@ -1,15 +1,10 @@
 """Tensor types, to and from ONNX's."""
 
-from typing import Any
-
 import numpy as np
 import onnx
-from numpy.typing import NDArray
 
+from nmsfuse.arrays import Array
 from nmsfuse.spec import TensorType
-
-Array = NDArray[Any]
-Arrays = dict[str, Array]
 
 
 def value_info(name: str, tensor: TensorType) -> onnx.ValueInfoProto:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from nmsfuse.graph.tensors import Array, Arrays
+from nmsfuse.arrays import Array, Arrays
 from nmsfuse.heads.description import Description, Source
 from nmsfuse.heads.evidence import Evidence, MisfitError, integer_pair
 from nmsfuse.heads.head import Task

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from nmsfuse.graph.tensors import Arrays
+from nmsfuse.arrays import Arrays
 
 _STRIDES = (4, 8, 16, 32, 64, 128)
 _PYRAMIDS = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32), (8, 16, 32, 64, 128))

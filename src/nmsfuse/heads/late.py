@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from nmsfuse.graph.tensors import Array, Arrays
+from nmsfuse.arrays import Array, Arrays
 from nmsfuse.heads.evidence import Evidence, MisfitError
 from nmsfuse.heads.head import Cells, Head
 from nmsfuse.spec import Field, Level, limits

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nmsfuse.graph.tensors import Array
+from nmsfuse.arrays import Array
 from nmsfuse.heads.description import Signs
 from nmsfuse.heads.evidence import Evidence, class_names
 from nmsfuse.heads.head import Head

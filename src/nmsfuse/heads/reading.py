@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from nmsfuse.graph.tensors import Arrays
+from nmsfuse.arrays import Arrays
 from nmsfuse.heads.channels import Channels, find_channels
 from nmsfuse.heads.description import Description
 from nmsfuse.heads.evidence import Evidence, MisfitError, cell_count, class_names

@@ -2,7 +2,7 @@
 
 from nmsfuse.reference.candidates import Candidates, find_candidates
 from nmsfuse.reference.pipeline import run
-from nmsfuse.reference.reading import ImageReader
+from nmsfuse.reference.reading import ImageReader, as_tensors
 from nmsfuse.reference.referee import Referee
 from nmsfuse.reference.suppression import Survivors, suppress
 
@@ -11,6 +11,7 @@ __all__ = [
     "ImageReader",
     "Referee",
     "Survivors",
+    "as_tensors",
     "find_candidates",
     "run",
     "suppress",

@@ -2,13 +2,22 @@
 
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from nmsfuse.arrays import Arrays
 from nmsfuse.reference.decoding import decode
 from nmsfuse.spec import BOX_WIDTH, Field, Geometry, Layout
 
 NEUTRAL_PRIOR = torch.tensor([[0.0, 0, 1, 1, 1, 1]])
+
+
+def as_tensors(arrays: Arrays) -> dict[str, Tensor]:
+    return {
+        name: torch.from_numpy(np.require(array, requirements="W"))
+        for name, array in arrays.items()
+    }
 
 
 class ImageReader:

@@ -35,11 +35,10 @@ def _in_rank_order(ranked: Candidates, recipe: Recipe, referee: Referee) -> Surv
     suppressed = torch.zeros(len(ranked), dtype=torch.bool)
     worst = torch.zeros(len(ranked))
     ballots: dict[int, tuple[Tensor, Tensor]] = {}
-    keeps_order = recipe.decay == "none" and recipe.rank == "score"
     kept: list[int] = []
 
     for i in range(len(ranked)):
-        if keeps_order and len(kept) == recipe.max_det:
+        if recipe.keeps_order and len(kept) == recipe.max_det:
             break
         if not suppressed[i]:
             kept.append(i)
@@ -73,7 +72,7 @@ def _in_rank_order(ranked: Candidates, recipe: Recipe, referee: Referee) -> Surv
     rows = torch.tensor(kept, dtype=torch.long)
     if recipe.decay != "none":
         rows = referee.above("decayed score", scores, ranked.floors, ids).nonzero()[:, 0]
-    if not keeps_order:
+    if not recipe.keeps_order:
         rows = rows[ids[rows].argsort()]
         rows = rows[referee.order("final score", scores[rows], ids[rows])][: recipe.max_det]
     return Survivors(ids[rows], moved[rows], scores[rows])

@@ -7,10 +7,11 @@ from typing import Any
 
 from torch import nn
 
+from nmsfuse.arrays import Arrays
 from nmsfuse.errors import InputError, ParityError
 from nmsfuse.exporters.epilogue import Format
 from nmsfuse.files import PathLike, refuse_overwrite
-from nmsfuse.graph.tensors import Arrays, type_like
+from nmsfuse.graph.tensors import type_like
 from nmsfuse.heads.head import Head, Task
 from nmsfuse.heads.reading import UNKNOWN_CLASSES
 from nmsfuse.runtime import from_torch

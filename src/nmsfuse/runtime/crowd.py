@@ -6,7 +6,7 @@ A detector that finds nothing proves nothing, and real boxes seldom land next to
 import numpy as np
 import torch
 
-from nmsfuse.graph.tensors import Array, Arrays
+from nmsfuse.arrays import Array, Arrays
 from nmsfuse.reference import ImageReader
 from nmsfuse.spec import BOX_WIDTH, Field, Layout, Recipe
 from nmsfuse.spec.recipe import NEVER

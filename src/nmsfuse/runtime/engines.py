@@ -7,10 +7,11 @@ from typing import Any, Literal, get_args
 import numpy as np
 import onnx
 
+from nmsfuse.arrays import Arrays
 from nmsfuse.errors import InputError, MissingPartError, require
 from nmsfuse.graph import edit
 from nmsfuse.graph.model import Model
-from nmsfuse.graph.tensors import Arrays, inputs_of
+from nmsfuse.graph.tensors import inputs_of
 from nmsfuse.runtime import tensorrt
 from nmsfuse.runtime.libraries import library_path
 from nmsfuse.spec.node import DOMAIN

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from nmsfuse.arrays import Array, Arrays
 from nmsfuse.exporters.epilogue import Content
 from nmsfuse.exporters.signature import IS_EXACT, OUTPUTS
-from nmsfuse.graph.tensors import Array, Arrays
 from nmsfuse.runtime import extras
 from nmsfuse.runtime.record import Record
 from nmsfuse.spec import Detections

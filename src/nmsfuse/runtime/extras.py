@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nmsfuse.graph.tensors import Array, Arrays
+from nmsfuse.arrays import Array, Arrays
 from nmsfuse.heads.head import Keypoints, Masks
 from nmsfuse.spec import Field
 

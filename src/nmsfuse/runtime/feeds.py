@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 from PIL import Image
 
+from nmsfuse.arrays import Array, Arrays
 from nmsfuse.errors import InputError
 from nmsfuse.exporters.prelude import Frame
-from nmsfuse.graph.tensors import Array, Arrays
 from nmsfuse.heads.head import Preprocess
 from nmsfuse.runtime.pictures import Placement, fit
 from nmsfuse.runtime.record import Record

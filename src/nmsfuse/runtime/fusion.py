@@ -109,7 +109,8 @@ def fuse(
     if options.format == "packed":
         # Ultralytics then skips its own NMS.
         records.set_metadata(proto, "end2end", "True")
-    edit.prune(proto)
+    # `verify` reads all of the NMS's results, whichever of them the outputs show.
+    edit.prune(proto, also=[info.name for info in nms.graph.output])
     edit.sort_nodes(proto)
     return Fused(detector.model, record, detector.notes)
 

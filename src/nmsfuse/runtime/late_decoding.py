@@ -5,11 +5,12 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
+from nmsfuse.arrays import Array, Arrays
 from nmsfuse.exporters.prelude import Frame
 from nmsfuse.graph import edit
 from nmsfuse.graph.model import Model
 from nmsfuse.graph.tail import tail_of
-from nmsfuse.graph.tensors import Array, Arrays, inputs_of, type_like
+from nmsfuse.graph.tensors import inputs_of, type_like
 from nmsfuse.heads.evidence import Evidence
 from nmsfuse.heads.head import Head
 from nmsfuse.heads.late import late_heads

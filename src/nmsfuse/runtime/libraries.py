@@ -4,7 +4,6 @@ import sys
 from pathlib import Path
 from typing import Literal
 
-from nmsfuse import _native
 from nmsfuse.errors import InputError, MissingPartError
 
 _NEEDS = {
@@ -19,6 +18,8 @@ def library_path(part: Literal["onnxruntime", "tensorrt", "cuda"]) -> str:
     if part not in _NEEDS:
         raise InputError(f"unknown library {part!r}: choose from {', '.join(_NEEDS)}")
     pattern = {"win32": "{}.dll", "darwin": "lib{}.dylib"}.get(sys.platform, "lib{}.so")
+    from nmsfuse import _native
+
     path = Path(_native.__file__).with_name(pattern.format(f"nmsfuse_{part}"))
     if not path.exists():
         raise MissingPartError(

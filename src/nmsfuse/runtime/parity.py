@@ -7,10 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from nmsfuse.graph.tensors import Array, Arrays
-from nmsfuse.reference import Candidates, Survivors, find_candidates, suppress
+from nmsfuse.arrays import Array, Arrays
+from nmsfuse.reference import Candidates, Survivors, as_tensors, find_candidates, suppress
 from nmsfuse.runtime.close_calls import ORDER, Call, Follower, has_computed_scores, tolerance_of
-from nmsfuse.runtime.probe import as_tensors
 from nmsfuse.spec import Detections, Layout, Recipe
 
 _MOST_TRIES = 40

@@ -1,18 +1,21 @@
 """Pictures: finding and reading them, fitting them to a network's input, and the way back."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
+from nmsfuse.arrays import Array
 from nmsfuse.errors import InputError
 from nmsfuse.files import PathLike
-from nmsfuse.graph.tensors import Array
 from nmsfuse.heads.head import Preprocess
 
 _SUFFIXES = {".bmp", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+# Marks the name of a picture that `detect` drew.
+DRAWN = ".detections"
 
 
 class Placement(NamedTuple):
@@ -43,18 +46,32 @@ def find_pictures(sources: PathLike | Iterable[PathLike]) -> list[Path]:
 
 
 def _is_picture(path: Path) -> bool:
-    return path.suffix.lower() in _SUFFIXES and not path.name.startswith(".") and path.is_file()
+    is_ours_or_hidden = DRAWN in path.stem or path.name.startswith(".")
+    return path.suffix.lower() in _SUFFIXES and not is_ours_or_hidden and path.is_file()
 
 
 def read_picture(path: Path) -> Image.Image:
     """RGB, and upright by its EXIF orientation."""
+    with _opened(path) as stored:
+        picture = ImageOps.exif_transpose(stored)
+        if picture.mode.startswith("I;16"):
+            # Converting would clip these to white, not scale them.
+            picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+        return picture.convert("RGB")
+
+
+def picture_size(path: Path) -> tuple[int, int]:
+    """The width and height that `read_picture` would give."""
+    with _opened(path) as stored:
+        is_turned = stored.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        return (stored.height, stored.width) if is_turned else stored.size
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
     try:
         with Image.open(path) as stored:
-            picture = ImageOps.exif_transpose(stored)
-            if picture.mode.startswith("I;16"):
-                # Converting would clip these to white, not scale them.
-                picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-            return picture.convert("RGB")
+            yield stored
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise InputError(f"cannot read {path} as a picture: {error}") from error
 

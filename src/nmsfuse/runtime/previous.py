@@ -47,7 +47,7 @@ def remove_own(model: Model, record: records.Record) -> Previous:
         edit.splice(proto, decoder)
     previous = Previous(
         original.head,
-        "replaced the NMS that nmsfuse attached before",
+        "the NMS that nmsfuse attached before is replaced",
         class_names=record.class_names,
     )
     if original.outputs:
@@ -90,7 +90,7 @@ def remove_plugin(model: Model, frame: Frame, node: onnx.NodeProto) -> Previous:
         head = _with_anchors(proto, head, inputs[2], tensors[inputs[2]])
     outputs = _outputs(proto, kind, names, given, scores.dtype.name)
     edit.keep_only(proto.graph.value_info, lambda info: info.name not in names)
-    return Previous(head, f"replaced {kind}", _settings(kind, given, classes), outputs)
+    return Previous(head, f"the {kind} node is replaced", _settings(kind, given, classes), outputs)
 
 
 def _settings(kind: str, given: dict[str, Any], classes: int) -> Settings:

@@ -1,19 +1,19 @@
 """Runs a detector on a generated picture, and reads what comes out by a given head."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import torch
 
+from nmsfuse.arrays import Array, Arrays
 from nmsfuse.errors import InputError
 from nmsfuse.exporters.prelude import Frame, Prelude
 from nmsfuse.graph import edit
 from nmsfuse.graph.builder import Builder
 from nmsfuse.graph.model import Model
-from nmsfuse.graph.tensors import Array, Arrays, inputs_of, type_like
+from nmsfuse.graph.tensors import inputs_of, type_like
 from nmsfuse.heads.head import Head, Preprocess
-from nmsfuse.reference import ImageReader
+from nmsfuse.reference import ImageReader, as_tensors
 from nmsfuse.runtime.engines import open_engine, tapping
 from nmsfuse.runtime.feeds import feeds_for
 from nmsfuse.runtime.pictures import generated_picture
@@ -34,10 +34,6 @@ def probe(model: Model, frame: Frame, names: Iterable[str], preprocess: Preproce
         raise InputError(f"the model has no tensor {min(unknown)!r}: check the name")
     feeds, _ = feeds_for(generated_picture(), inputs_of(model.proto), frame, preprocess)
     return open_engine(tapping(model, wanted))(feeds)
-
-
-def as_tensors(arrays: Arrays) -> dict[str, Any]:
-    return {name: torch.from_numpy(np.array(array, copy=None)) for name, array in arrays.items()}
 
 
 def decode_all(head: Head, tensors: Arrays, size: tuple[int, int] | None) -> Decoded:

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 from onnx import numpy_helper
 
+from nmsfuse.arrays import Arrays
 from nmsfuse.errors import InputError
 from nmsfuse.exporters.prelude import Frame
 from nmsfuse.files import PathLike
 from nmsfuse.graph import edit
 from nmsfuse.graph.model import Model
 from nmsfuse.graph.tail import tail_of
-from nmsfuse.graph.tensors import Arrays, describe, type_like
+from nmsfuse.graph.tensors import describe, type_like
 from nmsfuse.heads import catalog
 from nmsfuse.heads.channels import named_tensors
 from nmsfuse.heads.description import Description

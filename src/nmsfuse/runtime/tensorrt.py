@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from nmsfuse.arrays import Arrays
 from nmsfuse.errors import InputError, require
 from nmsfuse.graph.model import Model
-from nmsfuse.graph.tensors import Arrays, inputs_of
+from nmsfuse.graph.tensors import inputs_of
 from nmsfuse.runtime.libraries import library_path
 from nmsfuse.spec.node import DOMAIN
 

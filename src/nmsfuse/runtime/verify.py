@@ -6,12 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
+from nmsfuse.arrays import Arrays
 from nmsfuse.errors import InputError
 from nmsfuse.exporters.signature import IS_EXACT
 from nmsfuse.files import PathLike
 from nmsfuse.graph import edit
 from nmsfuse.graph.model import Model
-from nmsfuse.graph.tensors import Arrays, inputs_of, type_like
+from nmsfuse.graph.tensors import inputs_of, type_like
 from nmsfuse.runtime import expected_outputs as expected
 from nmsfuse.runtime import late_decoding, parity
 from nmsfuse.runtime.crowd import crowded

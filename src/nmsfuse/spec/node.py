@@ -1,5 +1,6 @@
 """A recipe and a layout as the attributes and inputs that the native core reads."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import NamedTuple
 
@@ -10,6 +11,8 @@ from nmsfuse.spec.recipe import Recipe
 DOMAIN = "nmsfuse"
 OP_TYPE = "FusedNMS"
 VERSION = 1
+# TensorRT warns about each attribute that a node leaves out, so a node says what it lacks.
+ABSENT = -1
 
 Attribute = str | int | float | list[int]
 
@@ -26,6 +29,11 @@ class Node(NamedTuple):
 
     attributes: dict[str, Attribute]
     tables: dict[str, Table]
+
+    @property
+    def listed(self) -> dict[str, str | Sequence[float]]:
+        """The attributes with every number in a list, as the core takes them from Python and C."""
+        return {k: v if isinstance(v, str | list) else [v] for k, v in self.attributes.items()}
 
 
 def describe_node(recipe: Recipe, layout: Layout) -> Node:
@@ -52,17 +60,17 @@ def describe_node(recipe: Recipe, layout: Layout) -> Node:
     for role in ("angles", "labels", "quality", "density", "variances"):
         parts[role] = located(getattr(layout, role))
     for role in ("priors", "score_threshold", "iou_threshold"):
-        if tensor := getattr(layout, role):
-            parts[f"{role}_input"] = inputs.index(tensor)
-    for position, name in enumerate(tables, start=len(inputs)):
-        parts[f"{name}_input"] = position
-    return Node({name: _typed(name, value) for name, value in parts.items() if value != []}, tables)
+        tensor = getattr(layout, role)
+        parts[f"{role}_input"] = inputs.index(tensor) if tensor else ABSENT
+    positions = {name: position for position, name in enumerate(tables, start=len(inputs))}
+    parts |= {f"{name}_input": positions.get(name, ABSENT) for name in every_table}
+    return Node({name: _typed(name, value) for name, value in parts.items()}, tables)
 
 
 def _typed(name: str, value: Attribute) -> Attribute:
     """ONNX has no boolean attribute, and a threshold given as 0 or 1 is still a float."""
     if isinstance(value, list):
-        return [int(number) for number in value]
+        return [int(number) for number in value] or [ABSENT]
     if isinstance(value, str):
         return value
     is_float = isinstance(getattr(Recipe, name, getattr(Layout, name, None)), float)

@@ -61,6 +61,16 @@ class Recipe:
     class_groups: tuple[int, ...] = ()  # the lowest class of the group
 
     @property
+    def keeps_order(self) -> bool:
+        """Detections come out in the order in which their candidates rank."""
+        return self.decay == "none" and self.rank == "score"
+
+    @property
+    def is_greedy(self) -> bool:
+        """The suppressors are the detections themselves, so there are at most `max_det`."""
+        return self.keeps_order and self.suppressors == "kept"
+
+    @property
     def predictions(self) -> tuple[str, ...]:
         """The extra per-box predictions that this recipe reads, named as `Layout` names them."""
         needed = {

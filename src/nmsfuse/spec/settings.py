@@ -68,18 +68,18 @@ class Settings:
     class_groups: Sequence[Sequence[ClassRef]] | None = None
 
     def __post_init__(self) -> None:
-        for name, value in self._given().items():
+        for name, value in self.given().items():
             _check_range(name, value)
         for label, value in (self.class_scores or {}).items():
             _check_fraction(f"the score of class {label!r}", value)
 
     def over(self, defaults: "Settings") -> "Settings":
         """These settings, with `defaults` for what they leave open."""
-        return Settings(**(defaults._given() | self._given()))
+        return Settings(**(defaults.given() | self.given()))
 
     def recipe(self, classes: int, names: Sequence[str] = ()) -> Recipe:
         """Make every open choice for a head of `classes` classes, or say why that cannot be."""
-        given = self._given()
+        given = self.given()
         method = given.pop("method", "cluster")
         base = METHODS[method]
         geometry = given.get("geometry", "box")
@@ -98,7 +98,8 @@ class Settings:
                 raise InputError(f"{name} has no effect on method {method!r} as set: leave it out")
         return recipe
 
-    def _given(self) -> dict[str, Any]:
+    def given(self) -> dict[str, Any]:
+        """The settings that are not left open."""
         values = {name: getattr(self, name) for name in Settings.__dataclass_fields__}
         return {name: _plain(value) for name, value in values.items() if value is not None}
 

@@ -19,8 +19,8 @@ class _Progress(NamedTuple):
     row: Tensor
 
 
-def by_selection(head: Head, rounds: int | None) -> tuple[Ranking, Tensor]:
-    """The results, and whether each image's are those of unlimited rounds and candidates."""
+def by_selection(head: Head, rounds: int | None) -> tuple[Ranking, Tensor | None]:
+    """The results, and if unrolled, whether each image's are those of a loop with no limits."""
     recipe = head.recipe
     pool = head.load(None)
     results = Ranking.empty(head.like, head.width, recipe.max_det)
@@ -37,6 +37,8 @@ def by_selection(head: Head, rounds: int | None) -> tuple[Ranking, Tensor]:
     start = _Progress(standings, results, head.steps(1))
     limit = None if rounds is None else min(rounds, recipe.max_det)
     end = repeat(is_open, lambda now: _select(head, pool, now), start, limit)
+    if rounds is None:
+        return end.results, None
     # What top_k left out does not matter if it could neither be selected nor vote.
     needs_none = ~(best_left_out > DEAD)
     if recipe.vote == "none":
@@ -128,6 +130,10 @@ def _select(head: Head, pool: Candidates, now: _Progress) -> _Progress:
         standings = torch.where(peers, torch.where(lowered > pool.floors, lowered, DEAD), standings)
 
     here = (head.steps(recipe.max_det) == now.row) & (best > DEAD)
-    found = Ranking(score, top_id, reported, top_id)
-    results = Ranking(*[torch.where(here, *pair) for pair in zip(found, now.results)])  # noqa: B905
+    scores, ids, boxes, _ = now.results
+    results = Ranking(
+        torch.where(here, score, scores),
+        torch.where(here, top_id, ids),
+        torch.where(here, reported, boxes),
+    )
     return _Progress(standings, results, now.row + 1)

@@ -1,7 +1,10 @@
-"""Control flow that runs as plain Python, and exports as Loop and If."""
+"""Control flow that runs as plain Python, and exports as Loop and If.
 
-from collections.abc import Callable
-from typing import TypeVar
+A state is any nest of tuples of tensors. A part that a method does not need is None.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -25,22 +28,21 @@ def repeat(
         while goes_on(state).any():
             state = step(state)
         return state
-    leaves, structure = pytree.tree_flatten(state)
-    final = torch.while_loop(
-        lambda *now: any_of(goes_on(pytree.tree_unflatten(now, structure))),
-        lambda *now: _fresh(step(pytree.tree_unflatten(now, structure))),
-        _fresh(leaves),
+    final = _traced(
+        torch.while_loop,
+        lambda *now: any_of(goes_on(_like(state, now))),
+        lambda *now: _fresh(step(_like(state, now))),
+        _fresh(state),
     )
-    return pytree.tree_unflatten(final, structure)
+    return _like(state, final)
 
 
 def replace_if(holds: Tensor, make: Callable[[], State], otherwise: State) -> State:
     """`make()` if `holds` for any image. It costs nothing where that is not so."""
     if not torch.compiler.is_compiling():
         return make() if holds.any() else otherwise
-    leaves, structure = pytree.tree_flatten(otherwise)
-    chosen = torch.cond(any_of(holds), lambda: _fresh(make()), lambda: _fresh(leaves))
-    return pytree.tree_unflatten(chosen, structure)
+    branches = (lambda: _fresh(make())), (lambda: _fresh(otherwise))
+    return _like(otherwise, _traced(torch.cond, any_of(holds), *branches))
 
 
 def any_of(flags: Tensor) -> Tensor:
@@ -48,7 +50,20 @@ def any_of(flags: Tensor) -> Tensor:
     return flags.int().max() > 0
 
 
+def _traced(operator: Callable[..., Any], *arguments: Any) -> Any:
+    if torch.compiler.is_dynamo_compiling():
+        return operator(*arguments)
+    # Python floats would otherwise become tensors of the body, in float64.
+    with torch._dynamo.config.patch(specialize_float=True):
+        return operator(*arguments)
+
+
 def _fresh(state: object) -> tuple[Tensor, ...]:
     """PyTorch wants a branch's or a body's results to alias nothing. The copies export as none."""
-    leaves = pytree.tree_leaves(state)
+    leaves = [leaf for leaf in pytree.tree_leaves(state) if leaf is not None]
     return tuple(leaf.clone(memory_format=torch.contiguous_format) for leaf in leaves)
+
+
+def _like(state: State, tensors: Sequence[Tensor]) -> State:
+    remaining = iter(tensors)
+    return pytree.tree_map(lambda leaf: None if leaf is None else next(remaining), state)

@@ -51,7 +51,7 @@ class TracedNMS(nn.Module):
             (ids - anchors * self.layout.classes)[:, 0].int(),
             torch.where(found, anchors, -1)[:, 0].int(),
         )
-        return outputs if self.unroll is None else (*outputs, is_exact[:, 0])
+        return outputs if is_exact is None else (*outputs, is_exact[:, 0])
 
 
 def _check(recipe: Recipe, unroll: int | None) -> None:

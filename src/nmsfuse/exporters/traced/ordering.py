@@ -35,14 +35,19 @@ class Ranking(NamedTuple):
     scores: Tensor  # DEAD in a spare column
     ids: Tensor
     boxes: Tensor
-    slots: Tensor  # where the result's votes are counted
+    slots: Tensor | None = None  # where the result's votes are counted
 
     @classmethod
-    def empty(cls, like: Tensor, width: int, size: int) -> "Ranking":
+    def empty(cls, like: Tensor, width: int, size: int, votes: bool = False) -> "Ranking":
         shape = (like.shape[0], 1, size)
         ids = like.new_full(shape, -1, dtype=torch.long)
         boxes = like.new_zeros((like.shape[0], width, size), dtype=torch.float32)
-        return cls(like.new_full(shape, DEAD, dtype=torch.float32), ids, boxes, ids.clone())
+        return cls(
+            like.new_full(shape, DEAD, dtype=torch.float32),
+            ids,
+            boxes,
+            ids.clone() if votes else None,
+        )
 
     def merged(self, new: "Ranking") -> "Ranking":
         """Each column's place is the number of columns that precede it."""
@@ -54,5 +59,15 @@ class Ranking(NamedTuple):
         old_places = steps[:size] + count_of(~ahead).mT
         new_places = count_of(ahead, 1) + count_of(precedes(new.scores, ids, new.scores, ids), 1)
         places = torch.cat([old_places, new_places], dim=2)
-        joined = [torch.cat(pair, dim=2) for pair in zip(self, new)]  # noqa: B905
-        return Ranking(*[put(column, places, column)[:, :, :size] for column in joined])
+
+        def merge(old: Tensor, added: Tensor) -> Tensor:
+            joined = torch.cat([old, added], dim=2)
+            return put(joined, places, joined)[:, :, :size]
+
+        slots = None if self.slots is None or new.slots is None else merge(self.slots, new.slots)
+        return Ranking(
+            merge(self.scores, new.scores),
+            merge(self.ids, new.ids),
+            merge(self.boxes, new.boxes),
+            slots,
+        )

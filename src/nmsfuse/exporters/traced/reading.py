@@ -31,7 +31,7 @@ class Reader:
             return self._at(fields[0], channels, anchors, skip)
         values = None
         for i, field in enumerate(fields):
-            within = anchors.clamp(min=0).clamp(max=self.sizes[i] - 1)
+            within = torch.where(anchors < self.sizes[i], anchors.clamp(min=0), 0)
             here = self._at(field, channels, within, skip)
             values = here if values is None else torch.where(anchors < 0, values, here)
             anchors = anchors - self.sizes[i]
@@ -64,7 +64,7 @@ class Reader:
     def total(self) -> Tensor:
         """The sum of the score tensors: the cheapest way to learn that all of them are finite."""
         names = dict.fromkeys(level.scores.tensor for level in self.layout.levels)
-        return torch.stack([self.tensors[name].float().sum() for name in names]).sum()
+        return torch.stack([self.tensors[name].float().sum() for name in names]).sum(0, True)
 
     def _in_place(self, field: Field, channels: int) -> tuple[Tensor, int]:
         axis = 1 if field.channels_first else 2

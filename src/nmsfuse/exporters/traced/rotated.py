@@ -68,7 +68,7 @@ def probiou(a: Footprint, b: Footprint) -> Tensor:
     )
     areas = aw * ah * bw * bh
     apart = 3 * _squares(aw * ay, ah * ax, bw * by, bh * bx) / determinant
-    distance = (apart + 0.5 * torch.log(determinant / (4 * areas))).clamp(_EPSILON, 100)
+    distance = (apart + 0.5 * torch.log(determinant / (4 * areas))).clamp(_EPSILON, 100.0)
     return torch.where(areas > 0, 1 - torch.sqrt(1 - torch.exp(-distance) + _EPSILON), 0)
 
 

@@ -14,14 +14,14 @@ class Waiting(NamedTuple):
     """The ranks not yet handed out. Both are padded by one tile, so that a tile is never short."""
 
     of_anchors: Tensor  # [B,1,N]: the best of each anchor's
-    of_pairs: Tensor  # [B,C,N] where each class of an anchor is a candidate; else unused
+    of_pairs: Tensor | None  # [B,C,N], where each class of an anchor is a candidate
 
     @classmethod
     def of(cls, head: Head, size: int) -> "Waiting":
         ranks = torch.nn.functional.pad(head.rough_ranks(), (0, size), value=DEAD)
         if head.every_class:
             return cls(ranks.amax(dim=1, keepdim=True), ranks)
-        return cls(ranks, ranks[:, :, :1])
+        return cls(ranks, None)
 
     def best(self) -> Tensor:
         return self.of_anchors.amax(dim=2, keepdim=True)
@@ -29,7 +29,7 @@ class Waiting(NamedTuple):
     def take(self, head: Head, size: int) -> tuple[Candidates, "Waiting"]:
         length = self.of_anchors.shape[2]
         anchors = best_positions(self.of_anchors, size, head.steps(length), length)
-        if head.every_class:
+        if self.of_pairs is not None:
             # The best pairs lie among the best anchors.
             classes = head.layout.classes
             rows = pick(self.of_pairs, anchors).flatten(1)[:, None]

@@ -1,0 +1,1 @@
+"""Every published figure. See __main__.py."""

@@ -1,0 +1,115 @@
+"""Every method's CPU kernel, called from Python, on real YOLOv8n heads and from the raw tensor on.
+
+Methods that read a quality, a density or variances get generated ones.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import cv2
+import ensemble_boxes
+import numpy as np
+import openvino
+import torch
+from openvino import opset8
+
+from benchmarks import head_peers
+from benchmarks.common import Contenders, Table, micros, race, real_heads, times
+from benchmarks.heads import SCORES, ours
+from nmsfuse.arrays import Arrays
+from nmsfuse.exporters.standard import standard_model
+from nmsfuse.exporters.traced import TracedNMS
+from nmsfuse.runtime.kernels import CpuKernel
+from nmsfuse.spec import METHODS, Field, Layout, Recipe, Settings
+
+
+def installable_peers(method: str, recipe: Recipe, layout: Layout, like: Arrays) -> Contenders:
+    """Each has NumPy's filter before it. They follow other conventions, so only times compare."""
+
+    def filtered(then: Callable[..., Any]) -> Callable[[Arrays], Any]:
+        return lambda head: then(
+            *head_peers.candidates(head_peers.NumPy(), layout, head, like, recipe.score)
+        )
+
+    def soft_in_opencv(boxes: Any, scores: Any, classes: Any) -> Any:
+        rects = np.hstack([boxes[:, :2] + classes[:, None] * 2048, boxes[:, 2:] - boxes[:, :2]])
+        return cv2.dnn.softNMSBoxes(
+            rects.astype(np.int32), scores, recipe.score, recipe.iou, recipe.max_det, recipe.sigma
+        )
+
+    def weighted(boxes: Any, scores: Any, classes: Any) -> Any:
+        return len(boxes) and ensemble_boxes.non_maximum_weighted(
+            [boxes.clip(0, 640) / 640], [scores], [classes], iou_thr=recipe.iou
+        )
+
+    inputs = [opset8.parameter(shape, np.float32) for shape in ([1, -1, 4], [1, 1, -1])]
+    node = opset8.matrix_nms(
+        *inputs, "score", keep_top_k=recipe.max_det, decay_function="gaussian",
+        gaussian_sigma=1 / recipe.sigma, post_threshold=recipe.score,
+    )  # fmt: skip
+    settings = {"INFERENCE_NUM_THREADS": 1, "INFERENCE_PRECISION_HINT": "f32"}
+    matrix = openvino.Core().compile_model(
+        openvino.Model([node.output(0)], inputs), "CPU", settings
+    )
+
+    def matrix_in_openvino(boxes: Any, scores: Any, classes: Any) -> Any:
+        apart = boxes + classes[:, None].astype(np.float32) * 2048
+        return len(boxes) and matrix([apart[None], scores[None, None]])
+
+    return {
+        "cluster": {"OpenCV": head_peers.peers(recipe, layout, like)["OpenCV"]},
+        "soft": {"OpenCV": filtered(soft_in_opencv)},
+        "matrix": {"OpenVINO": filtered(matrix_in_openvino)},
+        "weighted": {"ensemble-boxes": filtered(weighted)},
+        "weighted-greedy": {"ensemble-boxes": filtered(weighted)},
+    }.get(method, {})
+
+
+def method_rows(method: str) -> Iterator[list[Any]]:
+    record, heads = real_heads("yolov8n")
+    rng, anchors = np.random.default_rng(0), next(iter(heads[0].values())).shape[2]
+    for score in SCORES:
+        recipe = Settings(method, score, record.recipe.iou).recipe(record.layout.classes)
+        widths = {name: 4 if name == "variances" else 1 for name in recipe.predictions}
+        extras = {
+            n: rng.uniform(0.1, 0.9, (1, anchors, w)).astype(np.float32) for n, w in widths.items()
+        }
+        layout = replace(record.layout, **{name: Field(name) for name in extras})
+        inputs = [head | extras for head in heads]
+        kernel, module = CpuKernel(recipe, layout), TracedNMS(recipe, layout)
+        plain = CpuKernel(replace(record.recipe, score=score), record.layout)
+        peers = installable_peers(method, recipe, record.layout, heads[0]) or {
+            "PyTorch": lambda head, run=module: run(*map(torch.from_numpy, head.values()))
+        }
+        contenders = {
+            "kernel": lambda head, run=kernel.run: run([*head.values()]),
+            "cluster": lambda head, run=plain.run: run([*head.values()][:1]),
+            "onnx": ours(recipe, layout, inputs[0], standard_model),
+        }
+        own, cluster, graph, peer = race({**contenders, **peers}, inputs, seconds=0.02).values()
+        yield [
+            f"`{method}`",
+            score,
+            micros(own),
+            f"{own / cluster:.2f}",
+            *peers,
+            micros(peer),
+            times(peer / own),
+            micros(graph),
+        ]
+
+
+def tables() -> Iterator[Table]:
+    header = [
+        "Method",
+        "Score",
+        "Kernel",
+        "Over `cluster`",
+        "Peer",
+        "Its time",
+        "Gain",
+        "`onnx` target",
+    ]
+    rows = [row for method in METHODS if method != "greedy" for row in method_rows(method)]
+    yield Table("methods", header, sorted(rows, key=lambda row: -row[1]))

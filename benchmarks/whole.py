@@ -1,0 +1,42 @@
+"""Whole detectors: their latency with an NMS, and the time that attaching it takes."""
+
+import subprocess
+import sys
+from collections.abc import Iterator
+
+from benchmarks.common import Table, data, pictures
+from nmsfuse.runtime.bench import bench
+
+MODELS = ("yolov8n", "yolov8n_seg", "yolo11n_pose", "yolo26n_obb", "yolov5n", "yolox_nano")
+
+
+def seconds_to_attach(model: str, target: str) -> str:
+    """In a new process, with every import but torch's."""
+    script = f"""
+import sys, time, torch
+start = time.perf_counter()
+import nmsfuse
+nmsfuse.attach(sys.argv[1], target={target!r})
+print(f"{{time.perf_counter() - start:.1f}}")"""
+    command = [sys.executable, "-c", script, data("models", f"{model}.onnx")]
+    return subprocess.check_output(command, text=True).strip()
+
+
+def tables() -> Iterator[Table]:
+    rows = []
+    for model in MODELS:
+        bare, *fused = bench(
+            data("models", f"{model}.onnx"), pictures(model, 16), threads=1, runs=96
+        ).values()
+        shares = [f"{latency.median / bare.median:.3f}" for latency in fused]
+        waits = [seconds_to_attach(model, target) for target in ("onnx", "plugin")]
+        rows.append([model, f"{bare.median * 1e3:.1f}", *shares, *waits])
+    header = [
+        "Model",
+        "Bare, ms",
+        "With `onnx`",
+        "With `plugin`",
+        "Attach `onnx`, s",
+        "Attach `plugin`, s",
+    ]
+    yield Table("whole", header, rows)

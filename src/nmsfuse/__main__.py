@@ -1,0 +1,3 @@
+from nmsfuse.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,53 @@
+"""The command line: argument parsing and printing only."""
+
+from importlib import metadata
+from typing import Annotated
+
+import typer
+
+from nmsfuse.cli import checking, deploying, fusing, measuring
+from nmsfuse.cli.output import BAD_INPUT, FAILED_CHECK, complain
+from nmsfuse.errors import NmsfuseError, ParityError
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+for name, command in {
+    "inspect": fusing.inspect,
+    "attach": fusing.attach,
+    "export": fusing.export,
+    "verify": checking.verify,
+    "detect": checking.detect,
+    "bench": measuring.bench,
+    "eval": measuring.evaluate,
+    "tune": measuring.tune,
+    "build": deploying.build,
+    "triton": deploying.triton,
+    "deepstream": deploying.deepstream,
+    "library-path": deploying.library_path,
+}.items():
+    app.command(name)(command)
+
+
+@app.callback(invoke_without_command=True)
+def _overview(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Put any non-maximum suppression into a detector's ONNX graph, and prove it right."""
+    if version:
+        print(metadata.version("nmsfuse"))
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        print(context.get_help())
+
+
+def main(arguments: list[str] | None = None) -> int:
+    """The exit status: 0 for success, 1 for a failed check, 2 for bad input."""
+    try:
+        return app(arguments, prog_name="nmsfuse", standalone_mode=False) or 0
+    except NmsfuseError as error:
+        complain(str(error))
+        return FAILED_CHECK if isinstance(error, ParityError) else BAD_INPUT
+    except typer.TyperException as error:
+        complain(f"{error.format_message()} See --help.")
+        return BAD_INPUT

@@ -1,0 +1,103 @@
+"""The commands that run a fused model."""
+
+import json
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import nmsfuse
+from nmsfuse import files
+from nmsfuse.cli import options
+from nmsfuse.cli.options import AsJson, Engine, FusedModel, Images
+from nmsfuse.cli.output import BAD_INPUT, FAILED_CHECK, complain, progress, say, say_json
+from nmsfuse.errors import InputError
+
+_FAULTS_SHOWN = 10
+
+
+def verify(
+    fused: FusedModel,
+    images: Images = None,
+    engine: Engine = "cpu",
+    save: Annotated[Path | None, typer.Option(help="Also write the check, for --replay.")] = None,
+    replay: Annotated[
+        Path | None, typer.Option(help="Repeat a saved check. Needs no torch.")
+    ] = None,
+    as_json: AsJson = False,
+) -> int:
+    """Check that a fused model gives exactly the reference's detections."""
+    on: Any = engine
+    if replay and (images or save):
+        raise InputError("--replay brings its own inputs: leave the images and --save out")
+    if replay:
+        report = nmsfuse.replay(fused, replay, engine=on)
+    else:
+        report = nmsfuse.verify(fused, images or (), engine=on, save=save, progress=progress)
+    if as_json:
+        say_json({"ok": report.ok, **asdict(report)})
+    elif report.ok:
+        unjudged = f"; {report.not_exact} said that they were not exact" * bool(report.not_exact)
+        say(
+            f"passed on {engine}: {report.detections:,} detections in {report.images:,} inputs, "
+            f"{report.close_calls} close calls{unjudged}"
+        )
+    else:
+        for fault in report.faults[:_FAULTS_SHOWN]:
+            say(fault)
+        say(f"FAILED on {engine}: {len(report.faults)} of {report.images} inputs differ")
+    return 0 if report.ok else FAILED_CHECK
+
+
+def detect(
+    fused: FusedModel,
+    images: Annotated[list[Path], typer.Argument(help="Pictures, or folders of them.")],
+    output: Annotated[Path, options.output("The folder for detections.json and the pictures.")],
+    engine: Engine = "cpu",
+    compare: Annotated[
+        bool, typer.Option("--compare", help="Draw the candidates beside them.")
+    ] = False,
+    as_json: AsJson = False,
+) -> int:
+    """Run a fused model on pictures, and write its detections as JSON and drawn."""
+    from nmsfuse.runtime import drawing, pictures
+    from nmsfuse.runtime.detect import Predictor
+    from nmsfuse.runtime.record import load_fused
+
+    on: Any = engine
+    paths = pictures.find_pictures(images)
+    predictor = Predictor(load_fused(fused), on, with_candidates=compare)
+    results, stems = [], Counter[str]()
+    for path in progress(paths, "detecting"):
+        try:
+            picture = pictures.read_picture(path)
+        except InputError as error:
+            complain(str(error))
+            continue
+        run = predictor.run(picture)
+        found = predictor.detections(*run)
+        drawn = drawing.draw(picture, found)
+        if compare:
+            drawn = drawing.before_and_after(picture, predictor.candidates(*run), found)
+        stems[path.stem.lower()] += 1
+        repeat = stems[path.stem.lower()]
+        suffix = ".jpg" if path.suffix.lower() in (".jpg", ".jpeg") else ".png"
+        target = output / f"{path.stem}{pictures.DRAWN}{f'-{repeat}' * (repeat > 1)}{suffix}"
+        files.refuse_overwrite(target, *paths)
+        with files.replacing(target) as file:
+            drawn.save(file, "jpeg" if suffix == ".jpg" else "png", quality=92, compress_level=1)
+        entry = {"image": str(path), "width": picture.width, "height": picture.height}
+        results.append(
+            entry | {"drawn": target.name, "detections": drawing.as_json(found, picture.size)}
+        )
+    if results:
+        files.write(output / "detections.json", json.dumps(results) + "\n")
+    if as_json:
+        say_json(results)
+    elif results:
+        total = sum(len(entry["detections"]) for entry in results)  # type: ignore[arg-type]
+        where = target if len(results) == 1 else output
+        say(f"{total:,} detections in {len(results):,} of {len(paths):,} pictures: see {where}")
+    return 0 if len(results) == len(paths) else BAD_INPUT

@@ -1,0 +1,144 @@
+"""The commands that measure speed and accuracy."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import nmsfuse
+from nmsfuse import files
+from nmsfuse.cli import options
+from nmsfuse.cli.fusing import attach_command
+from nmsfuse.cli.options import AsJson, Chosen, Engine, Images, Model, with_options
+from nmsfuse.cli.output import progress, say, say_facts, say_json, say_table
+from nmsfuse.errors import require
+
+Pictures = Annotated[Path, typer.Option(help="The folder of pictures.", show_default=False)]
+Annotations = Annotated[
+    Path, typer.Option(help="A COCO JSON file, or a folder of YOLO labels.", show_default=False)
+]
+
+
+@with_options(options.NMS, options.HEAD, options.PREDICTIONS)
+def bench(
+    model: Model,
+    images: Images = None,
+    engine: Engine = "cpu",
+    threads: Annotated[int, typer.Option(help="0 means all.")] = 0,
+    runs: Annotated[int, typer.Option(help="Timed runs of each.")] = 100,
+    as_json: AsJson = False,
+    *,
+    chosen: Chosen,
+) -> None:
+    """Time a detector: bare, and with the NMS on each target."""
+    require("torch", extra="cpu")
+    from nmsfuse.runtime.bench import bench
+
+    on: Any = engine
+    times = bench(
+        model,
+        images or (),
+        chosen.settings,
+        engine=on,
+        threads=threads,
+        runs=runs,
+        **chosen.arguments,
+    )
+    if as_json:
+        return say_json(
+            {n: {"median_ms": t.median * 1e3, "p99_ms": t.p99 * 1e3} for n, t in times.items()}
+        )
+    rows = [
+        (
+            name,
+            f"{t.median * 1e3:.2f}",
+            f"{t.p99 * 1e3:.2f}",
+            f"{t.median / times['bare'].median:.3f}",
+        )
+        for name, t in times.items()
+    ]
+    say_table(("model", "median ms", "99th percentile", "of bare"), rows)
+    return (
+        None
+        if images
+        else say("This was a generated picture. NMS time depends on the scene: give yours.")
+    )
+
+
+@with_options(options.NMS, options.TARGET, options.HEAD, options.PREDICTIONS)
+def evaluate(
+    model: Model,
+    images: Pictures,
+    annotations: Annotations,
+    engine: Engine = "cpu",
+    as_json: AsJson = False,
+    *,
+    chosen: Chosen,
+) -> None:
+    """Measure COCO AP, of a fused model as it is or of a bare one with the given NMS."""
+    on: Any = engine
+    figures = nmsfuse.evaluate(
+        model,
+        images,
+        annotations,
+        chosen.settings,
+        engine=on,
+        progress=progress,
+        **chosen.arguments,
+    )
+    if as_json:
+        return say_json(figures)
+    return say_facts({k: f"{v:.1f}" if isinstance(v, float) else v for k, v in figures.items()})
+
+
+@with_options(options.SHARED, options.HEAD)
+def tune(
+    model: Model,
+    images: Pictures,
+    annotations: Annotations,
+    output: Annotated[
+        Path | None, options.output("The report. Default: MODEL's name, -tune.html.")
+    ] = None,
+    objective: Annotated[str, typer.Option(metavar="NAME", help="ap, or f1 at --score.")] = "ap",
+    seed: Annotated[int, typer.Option(min=0, help="Of the split and the resampling.")] = 0,
+    engine: Engine = "cpu",
+    as_json: AsJson = False,
+    *,
+    chosen: Chosen,
+) -> None:
+    """Find the method and parameters that suit a detector and its data."""
+    search = nmsfuse.tune
+    for module in ("jinja2", "matplotlib"):
+        require(module, extra="eval")
+    from nmsfuse.accuracy import report
+
+    output = output or Path(f"{model.stem}-tune.html")
+    files.refuse_overwrite(output, model, annotations)
+    choices: dict[str, Any] = {"objective": objective, "seed": seed, "engine": engine}
+    # The report is opened first, so that a bad path is known before the long work.
+    with files.replacing(output) as file:
+        result = search(
+            model,
+            images,
+            annotations,
+            chosen.settings,
+            progress=progress,
+            **choices,
+            **chosen.arguments,
+        )
+        command = attach_command(model, chosen.texts | result.recommended)
+        file.write(report.html_report(result, model.name, command).encode(errors="replace"))
+    if as_json:
+        names = ("objective", "recommends_change", "recommended", "held_out", "interval", "overall")
+        trials = {"best": result.best._asdict(), "trials": [t._asdict() for t in result.trials]}
+        return say_json(
+            {n: getattr(result, n) for n in names} | {"command": command, "report": output} | trials
+        )
+    rows = [
+        (report.spelled(trial.settings), f"{trial.score:.2f}", f"{trial.seconds * 1e6:.0f}")
+        for trial in report.best_of_each_method(result)
+    ]
+    say_table(("best of each method", objective.upper(), "microseconds"), rows)
+    for line in ("", *report.verdict(result), "", command, f"The report is {output}"):
+        say(line)
+    return None

@@ -1,0 +1,1 @@
+"""The files that inference servers need in order to run a fused model."""

@@ -1,0 +1,83 @@
+"""The latency of a detector: bare, and with an NMS on each target."""
+
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from nmsfuse.errors import InputError
+from nmsfuse.files import PathLike
+from nmsfuse.graph.tensors import inputs_of
+from nmsfuse.runtime.attach import attach
+from nmsfuse.runtime.engines import Engine, open_engine, tapping
+from nmsfuse.runtime.feeds import fused_feeds
+from nmsfuse.runtime.pictures import find_pictures, generated_picture, read_picture
+from nmsfuse.runtime.previous import remove_own
+from nmsfuse.runtime.record import ModelSource, Target, load_model, read_record
+from nmsfuse.spec import Settings
+
+Input = TypeVar("Input")
+
+# More would only cost memory: a run takes far longer than the caches last.
+_MOST_PICTURES = 32
+
+
+class Latency(NamedTuple):
+    """In seconds."""
+
+    median: float
+    p99: float
+
+    @classmethod
+    def of(cls, times: Any) -> "Latency":
+        return cls(float(np.median(times)), float(np.percentile(times, 99)))
+
+
+def time_interleaved(
+    contenders: Mapping[str, Callable[[Input], object]], inputs: Sequence[Input], rounds: int
+) -> dict[str, Any]:
+    """Seconds for each call. Contenders take turns in changing order, so drift hits all alike."""
+    names = list(contenders)
+    times = {name: np.empty(rounds) for name in names}
+    for turn in range(-2, rounds):
+        for name in np.random.default_rng(turn + 2).permutation(names):
+            call, value = contenders[name], inputs[turn % len(inputs)]
+            start = time.perf_counter()
+            call(value)
+            # The two warm-up turns are overwritten by the last ones.
+            times[name][turn % rounds] = time.perf_counter() - start
+    return times
+
+
+def bench(
+    model: ModelSource,
+    images: Iterable[PathLike] = (),
+    nms: Settings | None = None,
+    *,
+    engine: Engine = "cpu",
+    threads: int = 0,
+    runs: int = 100,
+    **options: Any,
+) -> dict[str, Latency]:
+    """`options` go to `attach`."""
+    if runs < 1 or threads < 0:
+        raise InputError("runs must be at least 1, and threads at least 0")
+    pictures = [read_picture(path) for path in find_pictures(images)[:_MOST_PICTURES]]
+    targets: list[Target] = ["onnx"] if engine == "openvino" else ["onnx", "plugin"]
+    fused = {target: attach(model, nms, target=target, **options) for target in targets}
+    record = fused["onnx"].record
+    bare = load_model(model)
+    if not record.original.outputs or read_record(bare.proto):
+        bare = load_model(fused["onnx"])
+        remove_own(bare, record)
+        bare = tapping(bare, record.original.head.tensors)
+    models = {"bare": bare, **{target: result.model for target, result in fused.items()}}
+    inputs = inputs_of(fused["onnx"].proto)
+    feeds = [
+        fused_feeds(picture, inputs, record)[0] for picture in pictures or [generated_picture()]
+    ]
+    runners = {name: open_engine(each, engine, threads) for name, each in models.items()}
+    return {
+        name: Latency.of(times) for name, times in time_interleaved(runners, feeds, runs).items()
+    }

@@ -1,0 +1,28 @@
+"""A recipe and a layout on the CPU kernel, with no engine in between."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nmsfuse import _native
+from nmsfuse.arrays import Array
+from nmsfuse.errors import InputError
+from nmsfuse.spec import Detections, Layout, Recipe
+from nmsfuse.spec.node import describe_node
+
+
+class CpuKernel:
+    """Safe to run from many threads at once."""
+
+    def __init__(self, recipe: Recipe, layout: Layout) -> None:
+        node = describe_node(recipe, layout)
+        self._tables = [np.array(table.values, table.dtype) for table in node.tables.values()]
+        self._node = _native.Node(node.listed)
+
+    def run(self, inputs: Sequence[Any], instruction_set: str | None = None) -> Detections[Array]:
+        """`inputs` are the arrays of `layout.inputs`, which are read in place."""
+        try:
+            return Detections(*self._node.run([*inputs, *self._tables], instruction_set))
+        except ValueError as error:
+            raise InputError(str(error)) from None

@@ -1,0 +1,30 @@
+"""The plain form of an NMS's inputs: boxes, scores and any extra predictions, each on its own."""
+
+from collections.abc import Mapping, Sequence
+
+from nmsfuse.errors import InputError
+from nmsfuse.spec import limits
+from nmsfuse.spec.layout import Layout
+from nmsfuse.spec.recipe import BOX_WIDTH, Recipe
+
+
+def plain_layout(recipe: Recipe, shapes: Mapping[str, Sequence[int]]) -> Layout:
+    """Checks the shapes, which are named as the layout's inputs are."""
+    boxes, (batch, anchors, classes) = tuple(shapes["boxes"]), shapes["scores"]
+    limits.check_sizes(batch or 1, anchors or 1, classes)
+    if unused := set(shapes) - {"boxes", "scores", *recipe.predictions}:
+        raise InputError(f"this method reads no {min(unused)}: leave it out")
+    per_class = len(boxes) == 4 and recipe.geometry != "mask"
+    one_box = boxes[-2:] if recipe.geometry == "mask" else (BOX_WIDTH[recipe.geometry],)
+    wanted = {"boxes": (*(classes,) * per_class, *one_box)}
+    wanted |= {name: (4,) * (name == "variances") for name in recipe.predictions}
+    for name, rest in wanted.items():
+        if name not in shapes:
+            raise InputError(
+                f"this method needs {name}, {[batch, anchors, *rest]}: pass it by name"
+            )
+        if tuple(shapes[name]) != (batch, anchors, *rest):
+            raise InputError(
+                f"{name} must be {[batch, anchors, *rest]} to go with the scores, not {list(shapes[name])}"
+            )
+    return Layout.plain(classes, recipe.predictions, per_class_boxes=per_class)
