@@ -42,6 +42,8 @@ def tables() -> Iterator[Table]:
         [f"`{name}`", *(average_precision(measured(m, method=name)) for m in COMPARED)]
         for name in METHODS
     ]
+    without_top = (measured(model, method="rnms", include_top=False) for model in COMPARED)
+    rows.append(["`rnms --no-include-top`", *map(average_precision, without_top)])
     yield Table("method-accuracy", ["Method", *COMPARED], rows)
 
     variants = {

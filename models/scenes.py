@@ -17,9 +17,11 @@ class Scene(NamedTuple):
     classes: NDArray[np.int64]
 
 
-def draw_scene(rng: np.random.Generator, width: int, height: int) -> Scene:
+def draw_scene(
+    rng: np.random.Generator, width: int, height: int, count: int = 0, zoom: int = 1
+) -> Scene:
     """Shapes gather in a few crowds. Large ones are drawn first, so that all stay visible."""
-    count = int(rng.integers(width * height // 4000, width * height // 1800))
+    count = count or int(rng.integers(width * height // 4000, width * height // 1800))
     crowds = rng.uniform(0.15, 0.85, (count // 3 + 1, 2)) * (width, height)
     halves = np.sort(np.exp(rng.uniform(np.log(8), np.log(38), count)))[::-1, None]
     centers = crowds[rng.integers(len(crowds), size=count)] + rng.normal(0, 24, (count, 2))
@@ -38,4 +40,4 @@ def draw_scene(rng: np.random.Generator, width: int, height: int) -> Scene:
             pen.rectangle((x1, y1, x2, y2), fill, outline="black", width=3)
         else:
             pen.polygon([(x1, y2), (x2, y2), ((x1 + x2) / 2, y1)], fill, outline="black", width=3)
-    return Scene(picture.reduce(_SUPERSAMPLING), boxes, classes)
+    return Scene(picture.reduce(_SUPERSAMPLING // zoom), boxes * zoom, classes)

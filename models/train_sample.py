@@ -1,6 +1,6 @@
 """Train the sample detector on generated scenes, and write sample.onnx and sample.png.
 
-Run `python models/train_sample.py`. It takes about ten minutes on one CPU thread.
+Run `python models/train_sample.py`. It takes about five minutes on one CPU thread.
 """
 
 from pathlib import Path
@@ -11,13 +11,13 @@ import torch
 from scenes import CLASSES, Scene, draw_scene
 from torch import Tensor, nn
 from torch.nn import functional
-from torchvision.ops import box_area, generalized_box_iou_loss
+from torchvision.ops import box_area, box_iou, generalized_box_iou_loss
 
 STRIDES = (8, 16, 32)
 BINS = 16
 INPUT_SIZE = 320
 TRAINING_SIZE = 160
-STEPS = 4000
+STEPS = 6000
 BATCH = 12
 
 
@@ -106,6 +106,8 @@ def train(model: Detector, rng: np.random.Generator) -> None:
         positive = labels.any(dim=2)
         found = (corners(bins, points) * strides).mT[positive]
         box_loss = generalized_box_iou_loss(found, boxes[positive], reduction="sum")
+        # A score aims at its box's IoU, so that the best box of an object is the one that is kept.
+        labels[positive] *= box_iou(found.detach(), boxes[positive]).diagonal()[:, None] ** 2
         class_loss = functional.binary_cross_entropy_with_logits(logits.mT, labels, reduction="sum")
         loss = (3 * box_loss + class_loss) / positive.sum()
         optimizer.zero_grad()
@@ -143,7 +145,8 @@ def main() -> None:
     train(model, np.random.default_rng(0))
     folder = Path(__file__).parent
     export(model.to(memory_format=torch.contiguous_format), folder / "sample.onnx")
-    draw_scene(np.random.default_rng(7), INPUT_SIZE, INPUT_SIZE).picture.save(folder / "sample.png")
+    scene = draw_scene(np.random.default_rng(7), INPUT_SIZE, INPUT_SIZE, count=18, zoom=2)
+    scene.picture.save(folder / "sample.png")
 
 
 if __name__ == "__main__":

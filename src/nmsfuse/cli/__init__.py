@@ -49,5 +49,5 @@ def main(arguments: list[str] | None = None) -> int:
         complain(str(error))
         return FAILED_CHECK if isinstance(error, ParityError) else BAD_INPUT
     except typer.TyperException as error:
-        complain(f"{error.format_message()} See --help.")
+        complain(f"{error.format_message().rstrip('.')}. See --help.")
         return BAD_INPUT

@@ -99,7 +99,7 @@ NMS = {
     "vote_iou": Option(float, "A box votes if it overlaps by more than this."),
     "vote_sigma": Option(float, "How fast a vote of softer fades with distance."),
     "proximity": Option(float, "rnms averages the boxes closer than this."),
-    "include_top": Option(bool, "rnms counts the selected box in its own mean."),
+    "include_top": Option(bool, "rnms counts the selected box in its own mean. Default on."),
     "adaptive": Option(bool, "A predicted density raises the threshold."),
 }
 

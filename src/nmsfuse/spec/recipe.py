@@ -101,5 +101,5 @@ METHODS: dict[str, Recipe] = {
     "softer": replace(_SOFT, vote="variance", vote_iou=0.01),
     "iou-guided": Recipe(rank="quality"),
     "adaptive": Recipe(adaptive=True),
-    "rnms": Recipe(suppressors="selected", vote="relocation"),
+    "rnms": Recipe(suppressors="selected", vote="relocation", include_top=True),
 }

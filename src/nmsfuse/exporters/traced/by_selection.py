@@ -8,7 +8,7 @@ from torch import Tensor
 from nmsfuse.exporters.traced import effects
 from nmsfuse.exporters.traced.candidates import Candidates, Head
 from nmsfuse.exporters.traced.control import repeat
-from nmsfuse.exporters.traced.numbers import DEAD, pick
+from nmsfuse.exporters.traced.numbers import DEAD, is_positive, pick, sigmoid
 from nmsfuse.exporters.traced.ordering import Ranking, best_positions, first_best
 from nmsfuse.exporters.traced.overlap import overlap, proximity
 
@@ -76,7 +76,7 @@ def _top_k(head: Head, pool: Candidates) -> tuple[Candidates, Tensor]:
     rest = ranks.scatter(2, chosen, torch.full_like(chosen, DEAD, dtype=torch.float32))
     left_out = rest.amax(dim=2, keepdim=True)
     if head.ranks_logits:
-        left_out = torch.where(left_out > DEAD, left_out.sigmoid(), DEAD)
+        left_out = torch.where(left_out > DEAD, sigmoid(left_out), DEAD)
     chosen = torch.where(is_real, chosen, 0)
     anchors = chosen // sets
     best = _gathered(pool, chosen - anchors * sets, anchors, head)
@@ -115,7 +115,7 @@ def _select(head: Head, pool: Candidates, now: _Progress) -> _Progress:
         near = peers & (for_each_box(proximity(box, pool.boxes)) < recipe.proximity)
         box = reported = effects.moved(box, float(recipe.include_top), votes_for(box, near.float()))
     overlaps = for_each_box(overlap(box, pool.boxes, recipe))
-    overlaps = torch.where(overlaps > 0, overlaps, 0)
+    overlaps = torch.where(is_positive(overlaps), overlaps, 0)
     if recipe.vote == "variance":
         votes = peers & effects.may_vote(overlaps, top.thresholds, recipe)
         weights = torch.where(votes, effects.variance_closeness(overlaps, recipe), 0)

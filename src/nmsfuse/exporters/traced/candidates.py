@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nmsfuse.exporters.traced.control import replace_if
 from nmsfuse.exporters.traced.decoding import decode
-from nmsfuse.exporters.traced.numbers import DEAD, all_finite, is_finite
+from nmsfuse.exporters.traced.numbers import DEAD, all_finite, is_finite, sigmoid
 from nmsfuse.exporters.traced.ordering import first_best
 from nmsfuse.exporters.traced.reading import Reader
 from nmsfuse.spec import BOX_WIDTH, Layout, Recipe
@@ -41,12 +41,15 @@ class Head:
         self.read = Reader(layout, tensors)
         self.like = tensors[layout.inputs[0]]
         self.every_class = recipe.multi_label and layout.score_channels > 1
-        self.id_limit = self.read.anchors * layout.classes
         self.ranks_logits = layout.logits and layout.levels[0].objectness is None
         if recipe.geometry == "mask":
             self.width = self.like.shape[2]
         else:
             self.width = BOX_WIDTH[recipe.geometry]
+
+    @property
+    def id_limit(self) -> int:
+        return self.read.anchors * self.layout.classes
 
     def steps(self, count: int) -> Tensor:
         return torch.arange(count, device=self.like.device)[None, None]
@@ -123,14 +126,14 @@ class Head:
     ) -> tuple[Tensor, Tensor]:
         layout = self.layout
         valid = is_finite(values)
-        ranks = scores = values.sigmoid() if layout.logits else values
+        ranks = scores = sigmoid(values) if layout.logits else values
         if self.ranks_logits:
             ranks, limits, valid = values, self._as_logits(limits), valid & (values > DEAD)
         elif layout.levels[0].objectness:
             objectness = self.read.of_levels("objectness", 1, anchors)
             valid = valid & is_finite(objectness) & (values > DEAD)
             if layout.logits:
-                scores = objectness.sigmoid() * scores
+                scores = sigmoid(objectness) * scores
             else:
                 scores = objectness.clamp(0, 1) * scores.clamp(0, 1)
             ranks = scores = scores.sqrt() if layout.root_score else scores

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from nmsfuse.exporters.traced.numbers import SCALE, all_finite
+from nmsfuse.exporters.traced.numbers import SCALE, all_finite, sigmoid
 from nmsfuse.spec import Geometry, Layout
 
 
@@ -53,7 +53,7 @@ def _center_and_size(
     values: Tensor, priors: Tensor | None, layout: Layout
 ) -> tuple[Tensor, Tensor]:
     if layout.coding == "sigmoid":
-        values = 2 * values.sigmoid()
+        values = 2 * sigmoid(values)
     offset, size = values[:, :2], values[:, 2:]
     if layout.coding == "exponent":
         size = torch.exp(size * layout.size_scale)

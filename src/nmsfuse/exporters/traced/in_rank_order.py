@@ -12,7 +12,7 @@ from nmsfuse.exporters.traced.by_selection import by_selection
 from nmsfuse.exporters.traced.candidates import Candidates, Head
 from nmsfuse.exporters.traced.control import repeat, replace_if
 from nmsfuse.exporters.traced.judging import Verdicts, overlaps_of, settle, tallied
-from nmsfuse.exporters.traced.numbers import DEAD, count_of, pick
+from nmsfuse.exporters.traced.numbers import DEAD, count_of, pick, sigmoid
 from nmsfuse.exporters.traced.ordering import Ranking, precedes
 from nmsfuse.exporters.traced.shelf import Actors, Shelf
 from nmsfuse.exporters.traced.tiles import Waiting
@@ -78,7 +78,7 @@ class InRankOrder:
         if self.recipe.keeps_order:
             return (best > DEAD) & ~(last > DEAD)
         # Scores only fall.
-        return (best > DEAD) & ~(last > (best.sigmoid() if self.head.ranks_logits else best))
+        return (best > DEAD) & ~(last > (sigmoid(best) if self.head.ranks_logits else best))
 
     def _goes_on(self, now: _Progress) -> Tensor:
         if self.recipe.top_k:
@@ -143,7 +143,7 @@ class InRankOrder:
             scores = torch.where(kept.ranks > DEAD, kept.scores, DEAD)
             results = Ranking(scores, kept.ids, kept.boxes, None if tally is None else kept.slots)
         elif self.recipe.keeps_order and self.head.ranks_logits:
-            scores = torch.where(results.scores > DEAD, results.scores.sigmoid(), DEAD)
+            scores = torch.where(results.scores > DEAD, sigmoid(results.scores), DEAD)
             results = results._replace(scores=scores)
         if tally is None:
             return results

@@ -8,7 +8,7 @@ from torch import Tensor
 from nmsfuse.exporters.traced import effects
 from nmsfuse.exporters.traced.candidates import Candidates
 from nmsfuse.exporters.traced.control import repeat
-from nmsfuse.exporters.traced.numbers import DEAD, count_of, pick, put
+from nmsfuse.exporters.traced.numbers import DEAD, count_of, is_positive, pick, put
 from nmsfuse.exporters.traced.ordering import precedes
 from nmsfuse.exporters.traced.overlap import overlap
 from nmsfuse.exporters.traced.shelf import Actors
@@ -22,7 +22,7 @@ def overlaps_of(
 ) -> Tensor:
     """0 for the pairs that are not in `pairs`, and for those that cannot interact."""
     overlaps = overlap(by.boxes, tile.boxes, recipe)
-    acts = (by.ranks.mT > DEAD) & (by.groups.mT == tile.groups) & (overlaps > 0)
+    acts = (by.ranks.mT > DEAD) & (by.groups.mT == tile.groups) & is_positive(overlaps)
     return torch.where(acts if pairs is None else acts & pairs, overlaps, 0)
 
 

@@ -15,9 +15,19 @@ def is_finite(values: Tensor) -> Tensor:
     return values.abs() < torch.inf
 
 
+def is_positive(values: Tensor) -> Tensor:
+    """False for NaN. OpenVINO's Greater is true for it, and its Less is not."""
+    return -values < 0
+
+
 def all_finite(values: Tensor) -> Tensor:
     """Along axis 1. Zero times anything else is NaN, and a sum cannot lose that."""
     return (values * 0).sum(dim=1, keepdim=True) < 1
+
+
+def sigmoid(logits: Tensor) -> Tensor:
+    """ONNX Runtime's own is exact only to 1e-7 in absolute terms, which is coarse at 0.001."""
+    return 1 / (1 + torch.exp(-logits))
 
 
 def ratio(part: Tensor, whole: Tensor) -> Tensor:

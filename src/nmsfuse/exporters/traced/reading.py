@@ -14,11 +14,17 @@ class Reader:
 
     def __init__(self, layout: Layout, tensors: Mapping[str, Tensor]) -> None:
         self.layout, self.tensors = layout, tensors
-        self.sizes = [
-            tensors[level.scores.tensor].shape[2 if level.scores.channels_first else 1]
-            for level in layout.levels
-        ]
-        self.anchors = sum(self.sizes)
+
+    # Sizes are read anew where they are used: PyTorch cannot export nested loops that close over
+    # two equal symbolic ones.
+    @property
+    def sizes(self) -> list[int]:
+        fields = [level.scores for level in self.layout.levels]
+        return [self.tensors[f.tensor].shape[2 if f.channels_first else 1] for f in fields]
+
+    @property
+    def anchors(self) -> int:
+        return sum(self.sizes)
 
     def of_levels(
         self, role: str, channels: int, anchors: Tensor | None, skip: Tensor | None = None
@@ -30,11 +36,11 @@ class Reader:
         if len(fields) == 1:
             return self._at(fields[0], channels, anchors, skip)
         values = None
-        for i, field in enumerate(fields):
-            within = torch.where(anchors < self.sizes[i], anchors.clamp(min=0), 0)
+        for field, size in zip(fields, self.sizes):  # noqa: B905
+            within = torch.where(anchors < size, anchors.clamp(min=0), 0)
             here = self._at(field, channels, within, skip)
             values = here if values is None else torch.where(anchors < 0, values, here)
-            anchors = anchors - self.sizes[i]
+            anchors = anchors - size
         assert values is not None
         return values
 

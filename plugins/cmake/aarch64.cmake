@@ -1,0 +1,12 @@
+# Cross-compiles for 64-bit Arm Linux with Debian's or Ubuntu's g++-aarch64-linux-gnu.
+set(CMAKE_SYSTEM_NAME Linux)
+set(CMAKE_SYSTEM_PROCESSOR aarch64)
+set(CMAKE_CXX_COMPILER aarch64-linux-gnu-g++)
+set(CMAKE_CUDA_HOST_COMPILER aarch64-linux-gnu-g++)
+
+# NVIDIA's cuda-cross packages put the target's CUDA libraries where nvcc finds them. Otherwise
+# CUDA_AARCH64_ROOT names a folder whose lib/ has the target's libcudart_static.a.
+if(DEFINED ENV{CUDA_AARCH64_ROOT})
+  set(CMAKE_CUDA_FLAGS_INIT "-L$ENV{CUDA_AARCH64_ROOT}/lib")
+  set(CUDA_cudart_static_LIBRARY "$ENV{CUDA_AARCH64_ROOT}/lib/libcudart_static.a" CACHE FILEPATH "")
+endif()

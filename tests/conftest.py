@@ -1,0 +1,63 @@
+import json
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import nmsfuse
+from nmsfuse.cli import main
+from tests.support.places import SAMPLE, missing
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+# The tensors are small, and each test process has a core to itself.
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("NMSFUSE_TEST_DATA"):
+        missing("NMSFUSE_TEST_DATA is not set")
+    return Path(os.environ["NMSFUSE_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def fused_sample(tmp_path_factory):
+    path = tmp_path_factory.mktemp("fused") / "sample-nms.onnx"
+    nmsfuse.attach(SAMPLE, output=path, target="plugin")
+    return path
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+    def is_refusal(self, *words):
+        """Exit status 2, and one line that has these words."""
+        return self.status == 2 and self.err.count("\n") == 1 and all(w in self.err for w in words)
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs a command in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        status = main([str(argument) for argument in arguments])
+        return Result(status, *capsys.readouterr())
+
+    return run

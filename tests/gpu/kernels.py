@@ -1,0 +1,66 @@
+"""The checks of `make gpu-check` that need only the kernels. They run on the emulator too."""
+
+import sys
+
+import numpy as np
+import torch
+import torchvision
+
+from benchmarks.scenes import SCENES
+from nmsfuse.runtime import cuda
+from nmsfuse.spec import Field, Layout, Level, Settings
+from tests.support.on_cuda import CudaBuild, as_arrays
+from tests.support.places import BUILD
+from tests.support.scenes import CHAIN, assert_parity, hard_scene, one_image
+from tests.support.variants import VARIANTS
+
+YOLOV8 = Layout((Level(Field("head", True, 4), Field("head", True)),), 80, "corners")
+
+
+def every_method(make, sizes):
+    for seed, settings in enumerate(VARIANTS.values()):
+        recipe = Settings(**{"iou": 0.5, "max_det": 100, **settings}).recipe(3)
+        layout = Layout.plain(3, recipe.predictions)
+        for size, dtype in zip(sizes, (np.float16, np.float32, np.float32), strict=False):
+            tensors = hard_scene(recipe, seed, size, dtype=dtype)
+            assert_parity(recipe, layout, tensors, make(recipe, layout)(tensors))
+    # Channels first, where loads are 16 bytes wide.
+    for multi_label in (False, True):
+        recipe = Settings(score=0.9, multi_label=multi_label).recipe(80)
+        head = np.concatenate([*hard_scene(recipe, 1, 4 * sizes[0], 80).values()], 2).transpose(
+            0, 2, 1
+        )
+        for dtype in (np.float32, np.float16):
+            tensors = {"head": np.ascontiguousarray(head, dtype)}
+            assert_parity(recipe, YOLOV8, tensors, make(recipe, YOLOV8)(tensors))
+    return f"{len(VARIANTS)} methods and variants equal the reference"
+
+
+def dense_lists(build, size):
+    for name, scene in SCENES.items():
+        boxes, scores = map(torch.from_numpy, scene(size, 0))
+        kept = build.kernels.keep(boxes.to(build.device), scores.to(build.device), None, 0.5)
+        assert kept.cpu().equal(torchvision.ops.nms(boxes, scores, 0.5)), name
+    return f"{len(SCENES)} scenes of {size:,} boxes equal torchvision"
+
+
+def graph_replay(build):
+    layout = Layout.plain(1)
+    node = cuda.Node(build.kernels, Settings(iou=0.5).recipe(1), layout, build.device)
+    boxes, scores = build.tensors(layout, one_image(CHAIN[0], [0, 0, 0]))
+    node.run([boxes, scores])
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        found = node.run([boxes, scores])
+    for values, expected in ((CHAIN[1], [0, 2, -1]), ([0, 0, 0], [-1] * 3)):
+        scores[0, :, 0] = torch.tensor(values)
+        graph.replay()
+        assert as_arrays(found).indices[0, :3].tolist() == expected
+    return "captured on an empty image, replayed on a full one"
+
+
+if __name__ == "__main__":
+    # What compute-sanitizer watches.
+    on_device = CudaBuild(BUILD / sys.argv[1], "cuda")
+    every_method(on_device.library, [600])
+    dense_lists(on_device, 1100)

@@ -1,0 +1,172 @@
+"""The kernels called straight from Python."""
+
+import pickle
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+import torchvision
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import nmsfuse
+from benchmarks.scenes import SCENES, crowd
+from nmsfuse import NMS, InputError
+from tests.support.implementations import detections, emulator, in_reference
+from tests.support.scenes import CHAIN, hard_scene, one_image, square
+
+
+def in_torchvision(boxes, scores, iou):
+    return torchvision.ops.nms(torch.from_numpy(boxes), torch.from_numpy(scores), iou).tolist()
+
+
+def in_emulated_cuda(boxes, scores, iou, groups=None, order=2):
+    emulator().kernels.library.emulator_set_order(order)
+    groups = None if groups is None else torch.from_numpy(groups)
+    return (
+        emulator()
+        .kernels.keep(torch.from_numpy(boxes), torch.from_numpy(scores), groups, iou)
+        .tolist()
+    )
+
+
+@pytest.mark.parametrize("iou", [0, 0.0625, 0.5, 0.875, 1])
+@pytest.mark.parametrize("scene", SCENES)
+def test_the_spatial_index_is_exact(scene, iou):
+    boxes, scores = SCENES[scene](6000, 1)
+    assert nmsfuse.nms(boxes, scores, iou).tolist() == in_torchvision(boxes, scores, iou)
+    boxes, scores = boxes[:1100], scores[:1100]
+    assert in_emulated_cuda(boxes, scores, iou, order=int(iou * 4)) == in_torchvision(
+        boxes, scores, iou
+    )
+
+
+def test_the_cuda_tree_at_its_full_depth():
+    boxes, scores = crowd(33_000, 0)
+    assert in_emulated_cuda(boxes, scores, 0.5) == nmsfuse.nms(boxes, scores, 0.5).tolist()
+
+
+@settings(max_examples=40)
+@given(
+    st.integers(0, 999),
+    st.sampled_from([0, 1, 33, 700]),
+    st.sampled_from([0, 0.25, 0.5]),
+    st.booleans(),
+)
+def test_ties_junk_and_groups_as_in_the_reference(seed, size, iou, rotated):
+    geometry = "rotated" if rotated else "box"
+    tensors = hard_scene(NMS(geometry=geometry).recipe(1), seed, max(size, 1), classes=1)
+    boxes, scores = tensors["boxes"][0, :size], tensors["scores"][0, :size, 0] + 1
+    labels = np.random.default_rng(seed).integers(0, 3, size)
+    groups, expected = np.array([-5, 0, 2**40])[labels], []
+    if size:
+        by_class = one_image(boxes, np.where(np.eye(3)[labels], scores[:, None], 0))
+        expected = detections(
+            in_reference, by_class, iou=iou, max_det=size, geometry=geometry
+        ).indices.tolist()
+    kept = (
+        nmsfuse.nms_rotated(boxes, scores, iou, groups)
+        if rotated
+        else nmsfuse.batched_nms(boxes, scores, groups, iou)
+    )
+    assert kept.tolist() == in_emulated_cuda(boxes, scores, iou, groups) == expected
+
+
+def test_float64_is_computed_as_float64():
+    boxes, scores = (
+        np.array([square(x / 10, 0, 1) for x in (0, 3, 6)]),
+        np.array([1, 1 + 2e-12, 1 + 1e-12]),
+    )
+    for origin in (0, 5e7):
+        assert nmsfuse.nms(boxes + origin, scores, 0.5).tolist() == [1]
+        assert nmsfuse.nms(boxes + origin, -scores, 0.5).tolist() == [0, 2]
+        assert in_emulated_cuda(boxes + origin, -scores, 0.5) == [0, 2]
+
+
+def packed_rows():
+    boxes, scores = crowd(300, 0)
+    return np.c_[boxes, scores, np.arange(300) % 3].astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        np.asfortranarray,
+        lambda rows: np.ascontiguousarray(rows[::-1])[::-1],
+        lambda rows: rows.astype(">f4"),
+        lambda rows: np.frombuffer(b"0" + rows.tobytes(), np.float32, offset=1).reshape(rows.shape),
+        torch.from_numpy,
+        lambda rows: torch.from_numpy(rows).requires_grad_(),
+        lambda rows: torch.from_numpy(rows).double(),
+    ],
+)
+def test_any_strides_and_types_give_torchvisions_result(convert):
+    rows = torch.from_numpy(packed_rows())
+    expected = torchvision.ops.batched_nms(rows[:, :4], rows[:, 4], rows[:, 5], 0.5).tolist()
+    rows = convert(rows.numpy())
+    kept = nmsfuse.batched_nms(
+        boxes=rows[:, :4], scores=rows[:, 4], idxs=rows[:, 5], iou_threshold=0.5
+    )
+    assert (type(kept), str(kept.dtype)[-5:], kept.tolist()) == (type(rows), "int64", expected)
+    found = NMS(score=0, iou=0.5)(rows[:, :4], rows[:, 4])
+    assert found.indices.tolist() == nmsfuse.nms(rows[:, :4], rows[:, 4], 0.5).tolist()
+
+
+@pytest.mark.parametrize(
+    "convert", [list, np.float16, lambda values: torch.tensor(values).bfloat16()]
+)
+def test_lists_integers_and_short_floats(convert):
+    assert nmsfuse.nms(convert(CHAIN[0]), convert(CHAIN[1]), 0.5).tolist() == [0, 2]
+    assert nmsfuse.nms(convert([]), convert([]), 0.5).tolist() == []
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (
+            lambda: nmsfuse.nms(np.zeros((3, 5)), np.zeros(3), 0.5),
+            r"boxes must be \[N,4\], not \[3, 5\]",
+        ),
+        (lambda: nmsfuse.nms(torch.zeros(3, 4), torch.zeros(2), 0.5), r"scores must be \[3\]"),
+        (lambda: nmsfuse.nms(*CHAIN, 45), "iou_threshold must be between 0 and 1, not 45"),
+        (lambda: nmsfuse.batched_nms(*CHAIN, [0], 0.5), r"idxs must be \[3\]"),
+        (lambda: NMS()(np.zeros((1, 3, 4)), np.zeros((1, 2, 5))), r"boxes must be \[1, 2, 4\]"),
+        (lambda: NMS("softer")(*CHAIN), "needs variances"),
+        (lambda: NMS()(*CHAIN, density=[0, 0, 0]), "reads no density"),
+    ],
+)
+def test_what_does_not_fit_is_explained(call, message):
+    with pytest.raises(InputError, match=message):
+        call()
+
+
+def test_a_called_nms_reads_a_transposed_head_in_place_from_many_threads():
+    tensors = hard_scene(NMS().recipe(3), 1, 2000)
+    head = np.ascontiguousarray(
+        np.concatenate([tensors["boxes"], tensors["scores"]], 2).transpose(0, 2, 1)
+    )
+    nms, rows = NMS("weighted"), head.transpose(0, 2, 1)
+    expected = vars(nms(**tensors))
+    with ThreadPoolExecutor(8) as pool:
+        for found in pool.map(lambda _: nms(rows[..., :4], rows[..., 4:]), range(64)):
+            np.testing.assert_equal(vars(found), expected)
+    assert pickle.loads(pickle.dumps(nms)) == nms
+
+
+def test_a_called_nms_takes_masks_and_extra_predictions():
+    masks = np.array([[[1, 1, 0]], [[1, 1, 1]], [[0, 0, 1]]], bool)
+    assert NMS(geometry="mask")(masks, [0.9, 0.8, 0.7]).boxes.tolist() == masks[::2].tolist()
+    assert NMS("iou-guided", iou=0.5)(*CHAIN, quality=[0, 1, 0]).indices.tolist() == [1]
+
+
+def test_arrays_need_no_framework():
+    script = """
+import sys, nmsfuse, nmsfuse.cli
+nmsfuse.cli.main(["--help"])
+assert "numpy" not in sys.modules
+nmsfuse.nms([[0, 0, 1, 1]], [1], 0.5), nmsfuse.NMS("soft")([[0, 0, 1, 1]], [1])
+assert not {"torch", "onnx", "onnxruntime"} & set(sys.modules)"""
+    subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)

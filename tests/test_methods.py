@@ -1,0 +1,117 @@
+"""Every method on every implementation, against the reference."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import nmsfuse
+from nmsfuse.graph.edit import all_nodes
+from nmsfuse.runtime.engines import open_engine
+from nmsfuse.spec import Detections, Layout, Settings
+from tests.support import implementations
+from tests.support.scenes import MASK_SIDE, SIZES, assert_parity, hard_scene
+from tests.support.tensorrt_rtx import assert_builds
+from tests.support.variants import MASK_VARIANTS, VARIANTS
+
+EVERY_VARIANT = VARIANTS | MASK_VARIANTS
+
+
+@pytest.mark.parametrize("variant", EVERY_VARIANT)
+@settings(max_examples=14)
+@given(
+    seed=st.integers(0, 2**20),
+    anchors=st.sampled_from(SIZES),
+    changes=st.fixed_dictionaries(
+        {},
+        optional={
+            "iou": st.sampled_from([0, 0.25, 0.5, 1]),
+            "score": st.sampled_from([0, 0.5]),
+            "max_det": st.sampled_from([1, 32, 65]),
+            "top_k": st.sampled_from([1, 64, 600]),
+            "multi_label": st.booleans(),
+        },
+    ),
+    per_class_boxes=st.booleans(),
+    dtype=st.sampled_from([np.float32, np.float16]),
+)
+def test_kernels_and_tensor_form_equal_the_reference(
+    variant, seed, anchors, changes, per_class_boxes, dtype
+):
+    recipe = Settings(**{"iou": 0.5, "max_det": 100, **EVERY_VARIANT[variant], **changes}).recipe(3)
+    of_masks = recipe.geometry == "mask"
+    layout = Layout.plain(3, recipe.predictions, per_class_boxes=per_class_boxes and not of_masks)
+    tensors = hard_scene(recipe, seed, anchors, 3, layout.per_class_boxes, dtype)
+    checked = []
+    for make in [implementations.traced, *([] if of_masks else implementations.KERNELS.values())]:
+        found = make(recipe, layout)(tensors)
+        if not any(
+            all(map(np.array_equal, vars(found).values(), vars(other).values()))
+            for other in checked
+        ):
+            assert_parity(recipe, layout, tensors, found)
+            checked.append(found)
+
+
+@pytest.mark.parametrize("variant", EVERY_VARIANT)
+def test_onnx_target_runs_in_two_engines_and_both_targets_build(variant, tmp_path):
+    nms = Settings(**{"iou": 0.5, "max_det": 70, **EVERY_VARIANT[variant]})
+    mask_size = (MASK_SIDE, MASK_SIDE) if variant in MASK_VARIANTS else None
+    shape = {"anchors": 200, "classes": 3, "batch": 3, "indices": True, "mask_size": mask_size}
+    fused = nmsfuse.export(nms, **shape)
+    operators = {(node.domain, node.op_type) for node in all_nodes(fused.proto)}
+    assert {domain for domain, _ in operators} == {""}
+    assert not {op for _, op in operators} & {"NonZero", "Compress", "NonMaxSuppression"}
+
+    recipe = fused.record.recipe
+    for engine in ("cpu", "openvino"):
+        run = open_engine(fused.model, engine, threads=1)
+        for seed in range(4):
+            tensors = hard_scene(recipe, seed, 200)
+            found = Detections(*run(tensors | {"masks": tensors["boxes"]}).values())
+            found = replace(found, boxes=found.boxes.reshape(3, 70, -1))
+            assert_parity(recipe, Layout.plain(3, recipe.predictions), tensors, found)
+
+    assert_builds(fused, tmp_path)
+    if not mask_size:
+        assert_builds(nmsfuse.export(nms, target="plugin", **shape), tmp_path, "--no-embed-plugin")
+
+
+def test_masks_on_the_plugin_are_refused_with_the_reason():
+    with pytest.raises(nmsfuse.InputError, match="no mask overlap: use the onnx target"):
+        nmsfuse.export(
+            Settings(geometry="mask"), anchors=9, classes=1, mask_size=(4, 4), target="plugin"
+        )
+
+
+@pytest.mark.parametrize(
+    "method", ["cluster", "fast", "spm", "matrix", "weighted", "soft", "iou-guided"]
+)
+@pytest.mark.parametrize("implementation", ["traced", "cpu", "emulator"])
+def test_many_candidates_with_tied_scores(method, implementation):
+    """Several slabs, whose keys differ only in their ids; and more suppressors than a leaf holds."""
+    recipe = Settings(
+        method, max_det=700, multi_label=True, min_score=0.5 if method == "soft" else None
+    ).recipe(2)
+    layout, tensors = Layout.plain(2, recipe.predictions), hard_scene(recipe, 3, 1700, classes=2)
+    tensors = {name: values[:1] for name, values in tensors.items()}
+    tensors["scores"][0, ::2] = 0.75
+    assert_parity(
+        recipe, layout, tensors, implementations.QUICK[implementation](recipe, layout)(tensors)
+    )
+
+
+@pytest.mark.parametrize("method", ["cluster", "matrix", "soft", "weighted"])
+def test_stopping_at_max_det_changes_nothing(method):
+    tensors = hard_scene(Settings().recipe(3), 5, 400)
+    few, all_of_them = (
+        implementations.detections(
+            implementations.in_reference, tensors, method=method, max_det=most
+        )
+        for most in (7, 400)
+    )
+    assert all_of_them.count > 7
+    np.testing.assert_array_equal(few.indices, all_of_them.indices[:7])
+    np.testing.assert_array_equal(few.boxes, all_of_them.boxes[:7])

@@ -1,0 +1,138 @@
+"""Replacing the NMS plugins that TensorRT has deprecated or removed."""
+
+import numpy as np
+import pytest
+from onnx import helper
+
+import nmsfuse
+from nmsfuse.graph.tensors import outputs_of, value_info
+from nmsfuse.spec import TensorType
+from tests.support import toys
+from tests.support.toys import KEPT_BOXES, SIDE, Grid
+
+GRID = Grid()
+GRID.scores[GRID.anchors[2], 4] = 0.5
+EFFICIENT = {
+    "score_threshold": 0.3,
+    "iou_threshold": 0.65,
+    "max_output_boxes": 10,
+    "background_class": -1,
+}
+EFFICIENT_OUTPUTS = {
+    "n": ("int32", (1, 1)),
+    "b": ("float32", (1, 10, 4)),
+    "s": ("float32", (1, 10)),
+    "c": ("int32", (1, 10)),
+}
+BOXES = [*KEPT_BOXES, KEPT_BOXES[1]]
+
+
+def with_plugin(kind, inputs, attributes, outputs, domain="TRT"):
+    model = toys.toy(inputs)
+    model.graph.node.append(
+        helper.make_node(kind, list(inputs), list(outputs), domain=domain, **attributes)
+    )
+    model.opset_import.extend([helper.make_opsetid(domain, 1)] * bool(domain))
+    del model.graph.output[:]
+    # In another order than the node's, which has to stay.
+    model.graph.output.extend(
+        value_info(name, TensorType(*tensor)) for name, tensor in reversed(outputs.items())
+    )
+    return model
+
+
+def migrated(model, nms=None, target="plugin"):
+    fused = nmsfuse.attach(model, nms, target=target)
+    assert list(outputs_of(fused.proto).items()) == list(outputs_of(model).items())
+    assert {entry.domain for entry in fused.proto.opset_import} <= {"", "nmsfuse"}
+    return fused, toys.run(fused)
+
+
+def efficient(boxes=GRID.corners, scores=GRID.scores, domain="TRT", anchors=None, **attributes):
+    inputs = {"boxes": boxes, "scores": scores} | ({} if anchors is None else {"anchors": anchors})
+    return with_plugin(
+        "EfficientNMS_TRT", inputs, EFFICIENT | attributes, EFFICIENT_OUTPUTS, domain
+    )
+
+
+ANCHORS = np.c_[GRID.centers + 2, GRID.strides * [3, 2]]
+DELTAS = np.c_[-2 / ANCHORS[:, 2:], np.log(GRID.sizes / ANCHORS[:, 2:])]
+EFFICIENT_MODELS = {
+    "corners": efficient(),
+    "no domain": efficient(domain=""),
+    "centres and logits": efficient(
+        GRID.boxes, toys.logit(GRID.scores), box_coding=1, score_activation=1
+    ),
+    "a box for each class": efficient(GRID.corners[:, None].repeat(5, 1)),
+    "centre deltas": efficient(DELTAS, anchors=ANCHORS, box_coding=1),
+    "corner deltas": efficient(GRID.corners - ANCHORS, anchors=ANCHORS),
+}
+
+
+@pytest.mark.parametrize(
+    ("case", "target"), [*((case, "plugin") for case in EFFICIENT_MODELS), ("no domain", "onnx")]
+)
+def test_efficient_nms_keeps_its_settings_and_is_multi_label(case, target):
+    fused, outputs = migrated(EFFICIENT_MODELS[case], target=target)
+    assert (fused.record.recipe.score, fused.record.recipe.iou) == (0.3, 0.65)
+    assert (outputs["n"].tolist(), outputs["c"][0, :4].tolist()) == ([[3]], [3, 1, 4, 0])
+    np.testing.assert_allclose(outputs["b"][0, :3], BOXES, atol=1e-4)
+
+
+def test_background_and_agnostic_are_kept_and_given_settings_win():
+    assert migrated(efficient(background_class=3))[1]["c"][0, :2].tolist() == [1, 4]
+    assert migrated(efficient(class_agnostic=1))[1]["n"] == 2
+    fused, outputs = migrated(efficient(), nmsfuse.NMS(iou=0.95))
+    assert outputs["n"] == 4
+    assert migrated(fused.proto, nmsfuse.NMS("weighted"))[1]["n"] == 3
+
+
+def test_nodes_after_the_plugin_still_get_its_results():
+    model = efficient()
+    model.graph.node.append(helper.make_node("Neg", ["s"], ["negated"]))
+    model.graph.output[1].name = "negated"
+    assert migrated(model, target="onnx")[1]["negated"][0, 0] == pytest.approx(-0.9)
+
+
+@pytest.mark.parametrize(
+    ("kind", "count_shape"), [("BatchedNMS_TRT", (1,)), ("BatchedNMSDynamic_TRT", (1, 1))]
+)
+def test_batched_nms_keeps_float_classes_padding_and_clipping(kind, count_shape):
+    attributes = {
+        "scoreThreshold": 0.3,
+        "iouThreshold": 0.5,
+        "keepTopK": 10,
+        "topK": 100,
+        "backgroundLabelId": -1,
+    }
+    types = EFFICIENT_OUTPUTS | {"n": ("int32", count_shape), "c": ("float32", (1, 10))}
+    inputs = {"boxes": GRID.corners[:, None] / 100, "scores": GRID.scores}
+    _, outputs = migrated(with_plugin(kind, inputs, attributes, types))
+    assert outputs["c"][0, :5].tolist() == [3, 1, 4, -1, -1]
+    np.testing.assert_allclose(outputs["b"][0, :3], np.minimum(np.array(BOXES) / 100, 1))
+
+    inputs["boxes"] = inputs["boxes"] * SIDE
+    fused, outputs = migrated(
+        with_plugin(kind, inputs, attributes | {"isNormalized": 0, "clipBoxes": 0}, types)
+    )
+    assert fused.record.recipe.plus_one
+    assert outputs["b"].max() > 1
+
+
+def test_mmdeploy_keeps_its_joined_rows():
+    attributes = {
+        "score_threshold": 0.3,
+        "iou_threshold": 0.5,
+        "keep_topk": 4,
+        "background_label_id": -1,
+    }
+    types = {
+        "dets": ("float32", (1, 4, 5)),
+        "labels": ("int32", (1, 4)),
+        "index": ("int32", (1, 4)),
+    }
+    inputs = {"boxes": GRID.corners[:, None], "scores": GRID.scores}
+    _, outputs = migrated(with_plugin("TRTBatchedNMS", inputs, attributes, types, "mmdeploy"))
+    np.testing.assert_allclose(outputs["dets"][0], [*np.c_[BOXES, [0.9, 0.6, 0.5]], [0] * 5])
+    assert outputs["labels"].tolist() == [[3, 1, 4, -1]]
+    assert outputs["index"].tolist() == [[*GRID.anchors[[0, 2, 2]], -1]]
