@@ -8,12 +8,13 @@ NATIVE_SOURCES = $(shell find plugins tests/native examples -name '*.h' -o -name
 export TENSORRT_ROOT ?= $(CURDIR)/build/tensorrt-headers
 export MODEL IMAGE
 
+SHELL := bash
 .PHONY: demo test develop lint builds sanitize arm wheel ultralytics gpu-check benchmarks
 
 # The demo runs on the CPU, so it does not wait for the CUDA kernels to compile.
 demo: | $(BIN)/pip
 	test -x "$(BIN)/nmsfuse" || "$(BIN)/pip" install -q -e ".[cpu]" -Ccmake.define.NMSFUSE_CUDA=OFF
-	"$(BIN)/nmsfuse" attach "$$MODEL" -o demo/fused.onnx $(OPTIONS)
+	"$(BIN)/nmsfuse" attach "$$MODEL" -o demo/fused.onnx --iou 0.45
 	"$(BIN)/nmsfuse" verify demo/fused.onnx "$$IMAGE"
 	"$(BIN)/nmsfuse" detect demo/fused.onnx "$$IMAGE" -o demo --compare
 
@@ -61,8 +62,8 @@ arm:
 ifneq ($(shell command -v aarch64-linux-gnu-g++),)
 	$(call preset,neon,--target fuzz)
 ifneq ($(shell nvcc --version 2>/dev/null | grep 'release 13'),)
-	test -d "$$CUDA_AARCH64_ROOT" || pip install -q --no-deps --only-binary :all: \
-		--platform manylinux2014_aarch64 --target build/cuda-aarch64 'nvidia-cuda-runtime==13.0.*'
+	test -d "$$CUDA_AARCH64_ROOT" || pip install -q --only-binary :all: \
+		--platform manylinux2014_aarch64 --target build/cuda-aarch64 --no-deps nvidia-cuda-{runtime,crt,nvcc}'==13.0.*'
 	$(call preset,jetson-cross)
 endif
 endif
@@ -82,7 +83,7 @@ build/ultralytics:
 	"$(BIN)/python" -c "import site; print(site.getsitepackages()[0])" \
 		> "$$($@/bin/python -c 'import site; print(site.getsitepackages()[0])')/borrowed.pth"
 	"$(BIN)/pip" --python $@ install -q --no-deps 'ultralytics==8.4.*' onnxslim colorama
-	"$(BIN)/pip" --python $@ install -q polars psutil pyyaml requests
+	"$(BIN)/pip" --python $@ install -q --no-warn-conflicts polars psutil pyyaml requests
 
 # Offline: it needs CMake, nvcc, and a Python that has torch and torchvision for CUDA.
 gpu-check:

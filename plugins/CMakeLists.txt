@@ -7,7 +7,7 @@ if(MSVC)
   set(host_flags /fp:precise /W3 $<$<BOOL:${NMSFUSE_WERROR}>:/WX>)
   target_compile_definitions(nmsfuse_flags INTERFACE NOMINMAX)
 else()
-  set(host_flags -ffp-contract=off -fno-math-errno -Wall -Wextra -Wshadow
+  set(host_flags -ffp-contract=off -fno-math-errno -Wall -Wextra -Wshadow -Wno-psabi
     $<$<BOOL:${NMSFUSE_WERROR}>:-Werror>)
 endif()
 set(device_flags --fmad=false --threads=2 $<$<BOOL:${NMSFUSE_WERROR}>:-Werror=all-warnings>

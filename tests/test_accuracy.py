@@ -208,7 +208,7 @@ def test_tunes_own_ap_is_the_evaluators_and_its_report_keeps_names_as_text(cli, 
         <= result["interval"][1]
     )
     page = Path("sample-tune.html").read_text()
-    assert not any(text in page for text in (HOSTILE, "<script", "http"))
+    assert not any(text in page for text in (HOSTILE, "<script", "://"))
     assert all(text in page for text in ("&lt;img src=x", "&lt;script&gt;", "{{ 7*7 }}"))
 
 

@@ -135,3 +135,22 @@ def test_the_triton_client_against_a_stand_in_server(fused_sample, capsys):
         np.loadtxt(capsys.readouterr().out.splitlines()),
     )
     assert np.abs(rows[:, 2:] - expected.boxes[0]).max(axis=1).min() < 2
+
+
+def test_imports_run_one_way():
+    layers = [
+        "cli",
+        "accuracy consumers",
+        "runtime",
+        "exporters",
+        "heads reference",
+        "graph",
+        "spec",
+    ]
+    depth = {name: position for position, names in enumerate(layers) for name in names.split()}
+    for package in depth:
+        for path in (ROOT / "src" / "nmsfuse" / package).rglob("*.py"):
+            imported = set(re.findall(r"from nmsfuse\.(\w+)", path.read_text())) & set(depth) - {
+                package
+            }
+            assert all(depth[name] > depth[package] for name in imported), path

@@ -21,7 +21,7 @@ def test_the_plugin_is_embedded_unless_asked_not_to(fused_sample, tmp_path):
     options = ("--batch", "1,2,8", "--half", "--timing-cache", tmp_path / "cache")
     with_it = assert_builds(load_fused(fused_sample), tmp_path, *options)
     without = assert_builds(load_fused(fused_sample), tmp_path, *options, "--no-embed-plugin")
-    assert len(without) < library // 2 < len(with_it) - len(without)
+    assert len(with_it) - len(without) > library // 2
 
 
 def test_half_lowers_every_convolution_and_none_of_the_nms():

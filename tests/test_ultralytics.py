@@ -1,14 +1,18 @@
 """Stock exports of untrained Ultralytics models, made and read back in their own environment."""
 
+import json
 import os
+import shutil
 import subprocess
+from collections import Counter
 
 import numpy as np
 import pytest
-from PIL import Image
 
 import nmsfuse
 from nmsfuse import NMS
+from nmsfuse.graph.model import Model
+from nmsfuse.runtime.engines import open_engine
 from tests.support import toys
 from tests.support.places import SAMPLE_PICTURE, built
 from tests.support.tensorrt_rtx import assert_builds
@@ -28,7 +32,8 @@ EXPORTS = {
     "nms-free": ("yolo26n", {"nms": False}, "rows", "detect"),
 }
 
-# Fresh weights give one constant everywhere. Statistics from a picture make them vary.
+# Fresh weights give one constant everywhere. Statistics from a picture make them vary, and a
+# large epsilon keeps the scores from saturating.
 EXPORT = f"""
 import pathlib, numpy, torch, ultralytics
 from PIL import Image
@@ -38,7 +43,7 @@ for name, (config, options, _, _) in {EXPORTS!r}.items():
     model = ultralytics.YOLO(config + ".yaml")
     for layer in model.model.modules():
         if isinstance(layer, torch.nn.BatchNorm2d):
-            layer.momentum = 1
+            layer.momentum, layer.eps = 1, 0.02
     with torch.no_grad():
         model.model.train()(torch.stack([picture, picture.flip(1), picture.flip(2)]))
     pathlib.Path(model.export(format="onnx", imgsz=160, **options)).rename(name + ".onnx")
@@ -47,7 +52,7 @@ for name, (config, options, _, _) in {EXPORTS!r}.items():
 PREDICT = """
 import sys, numpy, ultralytics
 for path in sys.argv[2:]:
-    [result] = ultralytics.YOLO(path).predict(sys.argv[1], conf=0.002, max_det=20)
+    [result] = ultralytics.YOLO(path).predict(sys.argv[1], conf=0.002, max_det=8, rect=False)
     parts = [result.boxes or result.obb, result.keypoints, result.masks]
     numpy.savez(path + ".npz", *(part.data.float().numpy() for part in parts if part is not None))
 """
@@ -88,47 +93,46 @@ def test_a_stock_export_needs_no_flag(stock, name, target):
 
 @pytest.mark.parametrize("target", ["onnx", "plugin"])
 def test_a_dynamic_model_has_max_det_rows_at_any_size(stock, target, tmp_path):
-    fused = nmsfuse.attach(stock / "dynamic.onnx", NMS(score=0.002), target=target, masks=True)
-    for size in ((96, 96), (480, 640)):
-        pixels = (
-            np.asarray(Image.open(SAMPLE_PICTURE).resize(size[::-1]), np.float32).transpose(2, 0, 1)
-            / 255
-        )
-        outputs = toys.run(fused, images=np.stack([pixels] * 2))
-        assert outputs["det_masks"].shape == (2, 300, size[0] // 4, size[1] // 4)
-        early = nmsfuse.attach(
-            stock / "dynamic.onnx", NMS(score=0.002), target="plugin", late_decode=False
-        )
-        expected = toys.run(early, images=pixels[None])
-        assert expected["num_dets"] > 0
+    nms = NMS(score=0.002)
+    fused = nmsfuse.attach(stock / "dynamic.onnx", nms, target=target, masks=True, indices=True)
+    original = open_engine(Model.load(stock / "dynamic.onnx"))
+    for height, width in ((96, 96), (480, 640)):
+        images = np.random.default_rng(0).random((2, 3, height, width), np.float32)
+        outputs, head = toys.run(fused, images=images), original({"images": images})["output0"]
+        assert outputs["det_masks"].shape == (2, 300, height // 4, width // 4)
+        anchors = outputs["det_indices"][1, : outputs["num_dets"][1, 0]]
+        centers, sizes = head[1, :2, anchors], head[1, 2:4, anchors]
+        assert head[1, 4:84, anchors[0]].max() == pytest.approx(head[1, 4:84].max(), abs=1e-6)
         np.testing.assert_allclose(
-            outputs["det_boxes"][1, :10], expected["det_boxes"][0, :10], atol=1e-2
+            outputs["det_boxes"][1, : len(anchors)],
+            np.c_[centers - sizes / 2, centers + sizes / 2],
+            atol=1e-3,
         )
     assert_builds(fused, tmp_path, "--size", "96,160,480x640")
 
 
-def test_a_packed_file_predicts_in_ultralytics_as_the_original_did(stock):
-    names = ("detect", "segment", "pose", "obb")
-    for name in names:
-        nmsfuse.attach(
-            stock / f"{name}.onnx",
-            NMS(score=0.002, max_det=20),
-            stock / f"{name}-nms.onnx",
-            format="packed",
-        )
-    in_ultralytics(
-        stock,
-        PREDICT,
-        SAMPLE_PICTURE,
-        *(f"{n}{suffix}.onnx" for n in names for suffix in ("", "-nms")),
+@pytest.mark.parametrize(
+    ("name", "parts"), [("detect", 1), ("obb", 1), ("yolov8n_seg", 2), ("yolo11n_pose", 2)]
+)
+def test_a_packed_file_predicts_in_ultralytics_as_the_original_did(stock, real_data, name, parts):
+    """The first two have a stock export's metadata, and the others trained weights."""
+    if name not in EXPORTS:
+        shutil.copy(real_data / "models" / f"{name}.onnx", stock)
+    nmsfuse.attach(
+        stock / f"{name}.onnx",
+        NMS(score=0.002, max_det=8),
+        stock / f"{name}-nms.onnx",
+        format="packed",
     )
-    for name in names:
-        original, packed = (
-            list(np.load(stock / f"{name}{suffix}.onnx.npz").values()) for suffix in ("", "-nms")
-        )
-        assert (len(original), len(original[0]) > 3) == (1 + (name in ("segment", "pose")), True)
-        for expected, got in zip(original, packed, strict=True):
-            # A mask's pixel may lie exactly on its box's edge.
-            assert np.isclose(got, expected, atol=1e-2).mean() >= (
-                0.9999 if name == "segment" else 1
-            )
+    people = json.loads((real_data / "coco" / "person_keypoints.json").read_text())
+    [(crowded, _)] = Counter(label["image_id"] for label in people["annotations"]).most_common(1)
+    picture = (
+        SAMPLE_PICTURE if name in EXPORTS else real_data / "coco" / "images" / f"{crowded:012}.jpg"
+    )
+    in_ultralytics(stock, PREDICT, picture, f"{name}.onnx", f"{name}-nms.onnx")
+    original, packed = (
+        list(np.load(stock / f"{name}{end}.onnx.npz").values()) for end in ("", "-nms")
+    )
+    assert (len(original), len(original[0])) == (parts, 8)
+    for expected, got in zip(original, packed, strict=True):
+        np.testing.assert_allclose(got, expected, atol=1e-2)

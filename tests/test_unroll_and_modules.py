@@ -22,7 +22,7 @@ from tests.support.variants import VARIANTS
 def test_what_an_unrolled_form_calls_exact_is_exact(variant):
     settings = {"max_det": 12, **VARIANTS[variant], "top_k": None}
     recipe, verdicts = NMS(**settings).recipe(3), set()
-    for seed, (top_k, rounds) in enumerate([(20, 2), (20, 40), (200, 1), (200, 3), (200, 40)] * 2):
+    for seed, (top_k, rounds) in enumerate([(5, 2), (20, 40), (200, 1), (200, 3), (200, 40)] * 2):
         tensors = hard_scene(recipe, seed, 60)
         module = NMSModule(NMS(**settings | {"top_k": top_k}), 3, unroll=rounds)
         *found, is_exact = (result.numpy() for result in module(**as_tensors(tensors)))

@@ -5,8 +5,10 @@ set(CMAKE_CXX_COMPILER aarch64-linux-gnu-g++)
 set(CMAKE_CUDA_HOST_COMPILER aarch64-linux-gnu-g++)
 
 # NVIDIA's cuda-cross packages put the target's CUDA libraries where nvcc finds them. Otherwise
-# CUDA_AARCH64_ROOT names a folder whose lib/ has the target's libcudart_static.a.
+# CUDA_AARCH64_ROOT names a folder with the target's include/ and lib/.
 if(DEFINED ENV{CUDA_AARCH64_ROOT})
-  set(CMAKE_CUDA_FLAGS_INIT "-L$ENV{CUDA_AARCH64_ROOT}/lib")
+  set(CMAKE_CUDA_FLAGS_INIT "-I$ENV{CUDA_AARCH64_ROOT}/include -L$ENV{CUDA_AARCH64_ROOT}/lib")
+  set(CUDAToolkit_ROOT "$ENV{CUDA_AARCH64_ROOT}")
+  set(CUDA_CUDART "$ENV{CUDA_AARCH64_ROOT}/lib/libcudart_static.a" CACHE FILEPATH "")
   set(CUDA_cudart_static_LIBRARY "$ENV{CUDA_AARCH64_ROOT}/lib/libcudart_static.a" CACHE FILEPATH "")
 endif()

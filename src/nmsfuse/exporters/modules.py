@@ -50,7 +50,10 @@ class NMSModule(nn.Module):
         }
         tensors = {name: tensor for name, tensor in given.items() if tensor is not None}
         recipe, layout = self.traced.recipe, self.traced.layout
-        if not torch.compiler.is_compiling():
+        if torch.compiler.is_compiling():
+            # A loop cannot close over two views of one tensor. The copies export as none.
+            tensors = {name: tensor.clone() for name, tensor in tensors.items()}
+        else:
             shapes = {name: tensor.shape for name, tensor in tensors.items()}
             if scores.ndim != 3 or plain_layout(recipe, shapes) != layout:
                 kind = "a box for each class" if layout.per_class_boxes else "shared boxes"

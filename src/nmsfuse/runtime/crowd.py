@@ -64,18 +64,19 @@ class _Writer:
 
 
 def _boxes(count: int, recipe: Recipe, rng: np.random.Generator) -> Array:
-    """Centres and sizes. The first eight are four nested pairs, next to the IoU threshold."""
+    """Centres and sizes. Four nested pairs next to the IoU threshold come first, and then two
+    lone boxes, whose scores will be next to theirs."""
     objects = np.hstack(
         [rng.uniform(40, 600, (count // 10 + 1, 2)), rng.uniform(30, 90, (count // 10 + 1, 2))]
     )
     boxes = objects[rng.integers(len(objects), size=count)]
     boxes = boxes + rng.normal(0, 0.09, (count, 4)) * boxes[:, [2, 3, 2, 3]]
-    for pair, margin in enumerate((_MARGIN, -_MARGIN, _MARGIN / 2, -_MARGIN / 2)):
-        if 2 * pair + 1 < count:
-            share = np.clip(recipe.iou + margin, 0.01, 1)
-            boxes[2 * pair : 2 * pair + 2] = [
-                [80 + 160 * pair, -90, 128, 128 * s] for s in (1, share)
-            ]
+    shares = np.clip(recipe.iou + _MARGIN * np.array([1, -1, 0.5, -0.5]), 0.01, 1)
+    planted = [
+        [80 + 160 * i, -90, 128, 128 * s] for i, share in enumerate(shares) for s in (1, share)
+    ]
+    planted += [[-90, 80, 32, 32], [-90, 160, 32, 32]]
+    boxes[: len(planted)] = planted[:count]
     return boxes
 
 
@@ -93,9 +94,9 @@ def _write_scores(
     limits = np.array([own[label] if own[label] >= 0 else recipe.score for label in labels])
     share = rng.uniform(0, 0.9, count)
     share[:8] = np.linspace(0.99, 0.92, 8)[:count]
-    share[8::7] = 0.5  # ties
+    share[10::7] = 0.5  # ties
     scores = limits + share * (1 - limits)
-    scores[8:][1:3] = (limits[8:][1:3] + [_MARGIN, -_MARGIN][: len(scores[8:][1:3])]).clip(0, 1)
+    scores[8:10] = (limits[8:10] + [_MARGIN, -_MARGIN][: len(limits[8:10])]).clip(0, 1)
 
     def raw(probabilities: Array) -> Array:
         bounded = probabilities.clip(1e-30, 1 - 1e-6)

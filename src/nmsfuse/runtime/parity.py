@@ -150,12 +150,12 @@ class _Comparison:
             and got not in expected.ids
         ):
             return f"{self._name(got)} should have class {int(wanted) % classes}"
+        if len(got) and got in self._found.ids[:row]:
+            return f"{self._name(got)} is listed twice"
         if len(got) and got not in candidates.ids:
             return f"{self._name(got)} is no candidate"
         if len(wanted) and wanted not in self._found.ids and (not len(got) or got in expected.ids):
             return f"{self._name(wanted)}, with score {expected.scores[row]:.6g}, is missing"
-        if got in self._found.ids[:row]:
-            return f"{self._name(got)} is listed twice"
         if got not in expected.ids:
             return f"{self._name(got)} is kept, and the reference does not keep it"
         return f"{self._name(got)} is out of order: {self._name(wanted)} comes first"

@@ -53,8 +53,10 @@ def any_of(flags: Tensor) -> Tensor:
 def _traced(operator: Callable[..., Any], *arguments: Any) -> Any:
     if torch.compiler.is_dynamo_compiling():
         return operator(*arguments)
-    # Python floats would otherwise become tensors of the body, in float64.
-    with torch._dynamo.config.patch(specialize_float=True):
+    # Python floats would otherwise become float64 tensors of the body, and fixed sizes would
+    # become symbols, which do not broadcast.
+    fixed = {"assume_static_by_default": True, "automatic_dynamic_shapes": False}
+    with torch._dynamo.config.patch(specialize_float=True, **fixed):
         return operator(*arguments)
 
 
