@@ -189,7 +189,7 @@ def peers(recipe: Recipe, layout: Layout, like: Arrays) -> dict[str, Peer]:
     def with_torchvision(arrays: Arrays) -> Array:
         tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
         boxes, scores, classes = candidates(Torch(), layout, tensors, like, recipe.score)
-        # One call with offsets is quicker than the loop over classes that batched_nms falls back to.
+        # One call with offsets beats the loop over classes that batched_nms falls back to.
         kept = torchvision.ops.nms(boxes + classes[:, None] * 2048.0, scores, recipe.iou)
         return boxes[kept[: recipe.max_det]].numpy()
 

@@ -45,7 +45,7 @@ def test_the_wheel_in_a_clean_environment(tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_manual_runs(page, cli, tmp_path):
-    """Blocks marked `sh` and `python` run. `console` marks what needs other hardware or software."""
+    """Blocks marked `sh` and `python` run. `console` marks what needs other equipment."""
     (tmp_path / "models").symlink_to(ROOT / "models")
     shutil.copy(SAMPLE, "detector.onnx")
     Path("pictures").mkdir()

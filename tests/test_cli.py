@@ -47,8 +47,9 @@ def test_attach_takes_classes_by_name_and_prints_what_it_used(cli):
     options += ["--class-groups", "0,[bold]van", "--mean", "128", "--fit", "stretch"]
     facts = cli("attach", SAMPLE, "-o", "new/folder/out.onnx", *PLUGIN, *options, "--json").json
     assert facts["settings"] == {
-        "method": "soft", "score": 0.25, "iou": 0.7, "max_det": 300, "decay": "gaussian", "sigma": 0.5,
-        "min_score": 0.25, "classes": [0, 2], "class_scores": {"0": 0.5}, "class_groups": [[0, 1]],
+        "method": "soft", "score": 0.25, "iou": 0.7, "max_det": 300, "decay": "gaussian",
+        "sigma": 0.5, "min_score": 0.25, "classes": [0, 2], "class_scores": {"0": 0.5},
+        "class_groups": [[0, 1]],
     }  # fmt: skip
     assert (facts["preprocess"]["mean"], facts["preprocess"]["fit"]) == ([128] * 3, "stretch")
 

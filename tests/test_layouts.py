@@ -63,7 +63,7 @@ def heads(draw):
         root_score=has_objectness and draw(st.booleans()),
         priors="priors" if rows else None,
         angles=field(rng.uniform(-2, 2, (2, total, 1))) if has_angles else None,
-        labels=field(rng.integers(-1, classes + 1, (2, total, 1)).astype(float)) if has_labels else None,
+        labels=field(rng.integers(-1, classes + 1, (2, total, 1)) * 1.0) if has_labels else None,
         **thresholds,
     )  # fmt: skip
     nms = Settings(

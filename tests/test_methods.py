@@ -91,7 +91,7 @@ def test_masks_on_the_plugin_are_refused_with_the_reason():
 )
 @pytest.mark.parametrize("implementation", ["traced", "cpu", "emulator"])
 def test_many_candidates_with_tied_scores(method, implementation):
-    """Several slabs, whose keys differ only in their ids; and more suppressors than a leaf holds."""
+    """Several slabs, whose keys differ only in their ids; more suppressors than a leaf holds."""
     recipe = Settings(
         method, max_det=700, multi_label=True, min_score=0.5 if method == "soft" else None
     ).recipe(2)
@@ -105,12 +105,12 @@ def test_many_candidates_with_tied_scores(method, implementation):
 
 @pytest.mark.parametrize("method", ["cluster", "matrix", "soft", "weighted"])
 def test_stopping_at_max_det_changes_nothing(method):
-    tensors = hard_scene(Settings().recipe(3), 5, 400)
+    tensors = hard_scene(Settings().recipe(3), 5, 1200)
     few, all_of_them = (
         implementations.detections(
             implementations.in_reference, tensors, method=method, max_det=most
         )
-        for most in (7, 400)
+        for most in (7, 1200)
     )
     assert all_of_them.count > 7
     np.testing.assert_array_equal(few.indices, all_of_them.indices[:7])

@@ -222,11 +222,13 @@ def test_the_cpp_examples(fused_sample, tmp_path):
     (tmp_path / "libonnxruntime.so.1").symlink_to(runtime)
     library = built("dev/plugins/libnmsfuse_cuda.so")
     (tmp_path / "nmsfuse-config.cmake").write_text(
-        "add_library(nmsfuse::cuda SHARED IMPORTED)\nset_target_properties(nmsfuse::cuda PROPERTIES "
+        "add_library(nmsfuse::cuda SHARED IMPORTED)\n"
+        "set_target_properties(nmsfuse::cuda PROPERTIES "
         f"IMPORTED_LOCATION {library} INTERFACE_INCLUDE_DIRECTORIES {ROOT}/plugins/include)"
     )
     cmake(
-        "-S", ROOT / "examples", "-B", tmp_path, f"-Dnmsfuse_DIR={tmp_path}", "-DCMAKE_CXX_FLAGS=-Wall -Werror",
+        "-S", ROOT / "examples", "-B", tmp_path, f"-Dnmsfuse_DIR={tmp_path}",
+        "-DCMAKE_CXX_FLAGS=-Wall -Werror",
         f"-DONNXRUNTIME_ROOT={built('dev/headers/ONNXRUNTIME')}",
         f"-DONNXRUNTIME_LIBRARY={tmp_path}/libonnxruntime.so.1",
         f"-DTENSORRT_ROOT={BUILD}/tensorrt-headers",

@@ -37,7 +37,8 @@ EXPORTS = {
 EXPORT = f"""
 import pathlib, numpy, torch, ultralytics
 from PIL import Image
-picture = torch.tensor(numpy.array(Image.open({str(SAMPLE_PICTURE)!r}).resize((160, 160)))).permute(2, 0, 1) / 255
+pixels = numpy.array(Image.open({str(SAMPLE_PICTURE)!r}).resize((160, 160)))
+picture = torch.tensor(pixels).permute(2, 0, 1) / 255
 for name, (config, options, _, _) in {EXPORTS!r}.items():
     torch.manual_seed(0)
     model = ultralytics.YOLO(config + ".yaml")

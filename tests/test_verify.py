@@ -148,7 +148,7 @@ def test_equal_scores_in_the_wrong_order_are_not_excused(decay):
 
 def test_a_saved_check_replays_with_no_torch(fused_sample, cli):
     assert cli("verify", fused_sample, SAMPLE_PICTURE, "--save", "check.zip").status == 0
-    script = "import sys; sys.modules['torch'] = None; from nmsfuse.cli import main; sys.exit(main(sys.argv[1:]))"
+    script = "import sys; sys.modules['torch'] = None; import nmsfuse.__main__"
 
     def without_torch(*arguments):
         return subprocess.run(

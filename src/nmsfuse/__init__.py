@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "NMS", "Detections", "InputError", "MissingPartError", "NMSModule", "NmsfuseError",
-    "ParityError", "attach", "batched_nms", "build", "detect", "evaluate", "export", "library_path", "nms",
-    "nms_rotated", "replay", "tune", "verify",
+    "ParityError", "attach", "batched_nms", "build", "detect", "evaluate", "export",
+    "library_path", "nms", "nms_rotated", "replay", "tune", "verify",
 ]  # fmt: skip
 
 # Each loads on first use, so that arrays need no torch and `nmsfuse --help` is instant.

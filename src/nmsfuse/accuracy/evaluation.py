@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from nmsfuse.accuracy.labels import Sample, most_of_a_class, read_labels
+from nmsfuse.accuracy.labels import Label, Sample, most_of_a_class, read_labels
+from nmsfuse.choices import Engine
 from nmsfuse.errors import require
 from nmsfuse.files import PathLike
 from nmsfuse.runtime.attach import attach
 from nmsfuse.runtime.detect import Found, Predictor
 from nmsfuse.runtime.drawing import run_lengths
-from nmsfuse.runtime.engines import Engine
 from nmsfuse.runtime.pictures import read_picture
 from nmsfuse.runtime.record import Fused, ModelSource, load_fused, load_model, read_record
 from nmsfuse.runtime.summary import settings_summary
@@ -113,7 +113,7 @@ def _average_precision(
     coco = require("faster_coco_eval", extra="eval")
     if not results:
         return {"AP": 0.0, "AP50": 0.0, "AP75": 0.0}
-    labels = [
+    labels: list[Label] = [
         label | {"image_id": number, "category_id": label["category_id"] + 1}
         for number, sample in enumerate(samples, start=1)
         for label in sample.labels

@@ -36,7 +36,8 @@ def verdict(tuning: Tuning) -> list[str]:
         if tuning.recommends_change
         else f"Keep {baseline}: no other setting is clearly better.",
         f"Of {len(tuning.trials)} settings, {best} did best on {tuning.pictures[0]} pictures.",
-        f"On the other {tuning.pictures[1]} it scores {after:.2f} {unit} against {before:.2f} for {baseline}: "
+        f"On the other {tuning.pictures[1]} it scores {after:.2f} {unit} "
+        f"against {before:.2f} for {baseline}: "
         f"{after - before:+.2f}, with a 95% interval of {low:+.2f} to {high:+.2f}.",
     ]
 

@@ -4,7 +4,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,17 +14,15 @@ from nmsfuse.accuracy.grid import settings_to_try
 from nmsfuse.accuracy.labels import Sample, read_labels
 from nmsfuse.accuracy.matching import Scoreboard, Truth, match
 from nmsfuse.arrays import Array
+from nmsfuse.choices import Engine, Objective, check_choice
 from nmsfuse.errors import InputError
 from nmsfuse.files import PathLike
 from nmsfuse.runtime.attach import attach
 from nmsfuse.runtime.detect import Found, Predictor, to_picture
-from nmsfuse.runtime.engines import Engine
 from nmsfuse.runtime.kernels import CpuKernel
 from nmsfuse.runtime.pictures import Placement, read_picture
 from nmsfuse.runtime.record import ModelSource, Record
 from nmsfuse.spec import Recipe, Settings
-
-Objective = Literal["ap", "f1"]
 
 _RESAMPLES = 1000
 _LEAST_PICTURES = 10
@@ -85,8 +83,7 @@ def tune(
     `nms` holds what stays fixed, such as `score` and `max_det`; its `iou` is that of the greedy
     baseline. "ap" is COCO box AP. "f1" is at IoU 0.5 and at the deployment threshold `score`.
     """
-    if objective not in ("ap", "f1"):
-        raise InputError(f"unknown objective {objective!r}: choose ap or f1")
+    check_choice("objective", objective, Objective)
     fixed = (nms or Settings()).over(FOR_AP if objective == "ap" else Settings())
     if fixed.method not in (None, "cluster", "greedy"):
         raise InputError("tune chooses the method, against greedy NMS: leave the method out")
@@ -141,7 +138,7 @@ class _Search:
         draws = rng.multinomial(
             len(held_out), np.full(len(held_out), 1 / len(held_out)), _RESAMPLES
         )
-        gains = [new(weights) - old(weights) for weights in progress(draws, "resampling")]
+        gains = [new(weights) - old(weights) for weights in progress([*draws], "resampling")]
         low, high = np.percentile(gains, [2.5, 97.5]).tolist()
         once = np.ones(len(held_out))
         shown_above = max(self._record.recipe.score, Recipe.score)

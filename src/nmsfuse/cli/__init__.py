@@ -6,12 +6,13 @@ from typing import Annotated
 import typer
 
 from nmsfuse.cli import checking, deploying, fusing, measuring
+from nmsfuse.cli.options import Command
 from nmsfuse.cli.output import BAD_INPUT, FAILED_CHECK, complain
 from nmsfuse.errors import NmsfuseError, ParityError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-for name, command in {
+_COMMANDS: dict[str, Command] = {
     "inspect": fusing.inspect,
     "attach": fusing.attach,
     "export": fusing.export,
@@ -24,7 +25,8 @@ for name, command in {
     "triton": deploying.triton,
     "deepstream": deploying.deepstream,
     "library-path": deploying.library_path,
-}.items():
+}
+for name, command in _COMMANDS.items():
     app.command(name)(command)
 
 

@@ -29,13 +29,12 @@ def verify(
     as_json: AsJson = False,
 ) -> int:
     """Check that a fused model gives exactly the reference's detections."""
-    on: Any = engine
     if replay and (images or save):
         raise InputError("--replay brings its own inputs: leave the images and --save out")
     if replay:
-        report = nmsfuse.replay(fused, replay, engine=on)
+        report = nmsfuse.replay(fused, replay, engine=engine)
     else:
-        report = nmsfuse.verify(fused, images or (), engine=on, save=save, progress=progress)
+        report = nmsfuse.verify(fused, images or (), engine=engine, save=save, progress=progress)
     if as_json:
         say_json({"ok": report.ok, **asdict(report)})
     elif report.ok:
@@ -66,10 +65,10 @@ def detect(
     from nmsfuse.runtime.detect import Predictor
     from nmsfuse.runtime.record import load_fused
 
-    on: Any = engine
     paths = pictures.find_pictures(images)
-    predictor = Predictor(load_fused(fused), on, with_candidates=compare)
-    results, stems = [], Counter[str]()
+    predictor = Predictor(load_fused(fused), engine, with_candidates=compare)
+    results: list[dict[str, Any]] = []
+    stems = Counter[str]()
     for path in progress(paths, "detecting"):
         try:
             picture = pictures.read_picture(path)
@@ -97,7 +96,7 @@ def detect(
     if as_json:
         say_json(results)
     elif results:
-        total = sum(len(entry["detections"]) for entry in results)  # type: ignore[arg-type]
+        total = sum(len(entry["detections"]) for entry in results)
         where = target if len(results) == 1 else output
         say(f"{total:,} detections in {len(results):,} of {len(paths):,} pictures: see {where}")
     return 0 if len(results) == len(paths) else BAD_INPUT

@@ -1,11 +1,12 @@
 """The commands that take a fused model to a device or a server."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import nmsfuse
+from nmsfuse.choices import Backend, Library
 from nmsfuse.cli import options
 from nmsfuse.cli.options import FusedModel
 from nmsfuse.cli.output import command_line, say, say_facts
@@ -47,9 +48,7 @@ def build(
 def triton(
     fused: FusedModel,
     output: Annotated[Path, options.output("The model repository to add to.")],
-    backend: Annotated[
-        str, typer.Option(metavar="NAME", help="onnxruntime or tensorrt.")
-    ] = "onnxruntime",
+    backend: Annotated[Backend, typer.Option(help="Triton's backend.")] = "onnxruntime",
     name: Annotated[str, typer.Option(help="The model's name on the server.")] = "detector",
     max_batch: Annotated[int, typer.Option(help="Where the model's batch is open.")] = 8,
     mount: Annotated[str, typer.Option(help="Where the server sees the repository.")] = "/models",
@@ -57,9 +56,10 @@ def triton(
     """Write a model repository for Triton Inference Server."""
     from nmsfuse.consumers.triton import write_repository
 
-    kind: Any = backend
     _report(
-        write_repository(fused, output, backend=kind, name=name, max_batch=max_batch, mount=mount)
+        write_repository(
+            fused, output, backend=backend, name=name, max_batch=max_batch, mount=mount
+        )
     )
 
 
@@ -76,11 +76,10 @@ def deepstream(
 
 
 def library_path(
-    part: Annotated[str, typer.Argument(help="onnxruntime, tensorrt or cuda.")],
+    part: Library,
 ) -> None:
     """Print where a native library is."""
-    name: Any = part
-    say(nmsfuse.library_path(name))
+    say(nmsfuse.library_path(part))
 
 
 def _report(setup: "Setup") -> None:

@@ -1,12 +1,13 @@
 """The commands that measure speed and accuracy."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import nmsfuse
 from nmsfuse import files
+from nmsfuse.choices import Objective
 from nmsfuse.cli import options
 from nmsfuse.cli.fusing import attach_command
 from nmsfuse.cli.options import AsJson, Chosen, Engine, Images, Model, with_options
@@ -34,12 +35,11 @@ def bench(
     require("torch", extra="cpu")
     from nmsfuse.runtime.bench import bench
 
-    on: Any = engine
     times = bench(
         model,
         images or (),
         chosen.settings,
-        engine=on,
+        engine=engine,
         threads=threads,
         runs=runs,
         **chosen.arguments,
@@ -76,13 +76,12 @@ def evaluate(
     chosen: Chosen,
 ) -> None:
     """Measure COCO AP, of a fused model as it is or of a bare one with the given NMS."""
-    on: Any = engine
     figures = nmsfuse.evaluate(
         model,
         images,
         annotations,
         chosen.settings,
-        engine=on,
+        engine=engine,
         progress=progress,
         **chosen.arguments,
     )
@@ -99,7 +98,7 @@ def tune(
     output: Annotated[
         Path | None, options.output("The report. Default: MODEL's name, -tune.html.")
     ] = None,
-    objective: Annotated[str, typer.Option(metavar="NAME", help="ap, or f1 at --score.")] = "ap",
+    objective: Annotated[Objective, typer.Option(help="COCO AP, or F1 at --score.")] = "ap",
     seed: Annotated[int, typer.Option(min=0, help="Of the split and the resampling.")] = 0,
     engine: Engine = "cpu",
     as_json: AsJson = False,
@@ -114,7 +113,6 @@ def tune(
 
     output = output or Path(f"{model.stem}-tune.html")
     files.refuse_overwrite(output, model, annotations)
-    choices: dict[str, Any] = {"objective": objective, "seed": seed, "engine": engine}
     # The report is opened first, so that a bad path is known before the long work.
     with files.replacing(output) as file:
         result = search(
@@ -123,7 +121,9 @@ def tune(
             annotations,
             chosen.settings,
             progress=progress,
-            **choices,
+            objective=objective,
+            seed=seed,
+            engine=engine,
             **chosen.arguments,
         )
         command = attach_command(model, chosen.texts | result.recommended)

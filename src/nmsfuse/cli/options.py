@@ -8,7 +8,7 @@ from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from nmsfuse import files
+from nmsfuse import choices, files
 from nmsfuse.errors import InputError
 from nmsfuse.spec import METHODS, Settings
 
@@ -20,9 +20,7 @@ FusedModel = Annotated[
     Path, typer.Argument(help="A file that attach or export wrote.", show_default=False)
 ]
 Images = Annotated[list[Path] | None, typer.Argument(help="Pictures, or folders of them.")]
-Engine = Annotated[
-    str, typer.Option(metavar="NAME", help="cpu or cuda (ONNX Runtime), openvino or tensorrt.")
-]
+Engine = Annotated[choices.Engine, typer.Option(help="cpu and cuda are ONNX Runtime's.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

@@ -2,19 +2,17 @@
 
 import re
 from pathlib import Path
-from typing import Literal
 
 from google.protobuf import text_encoding
 
 from nmsfuse import files
+from nmsfuse.choices import Backend, check_choice
 from nmsfuse.consumers.setup import Setup
 from nmsfuse.errors import InputError
 from nmsfuse.graph.tensors import inputs_of, outputs_of
 from nmsfuse.runtime.libraries import library_path
 from nmsfuse.runtime.record import Fused, ModelSource, load_fused
 from nmsfuse.spec import TensorType, limits
-
-Backend = Literal["onnxruntime", "tensorrt"]
 
 # Where the server is to see the repository, as in Triton's own instructions for its container.
 DEFAULT_MOUNT = "/models"
@@ -30,8 +28,7 @@ def write_repository(
     mount: str = DEFAULT_MOUNT,
 ) -> Setup:
     """Add one model to the repository. A model of that name is never overwritten."""
-    if backend not in ("onnxruntime", "tensorrt"):
-        raise InputError(f"unknown backend {backend!r}: choose onnxruntime or tensorrt")
+    check_choice("backend", backend, Backend)
     if not re.fullmatch(r"\w[\w.-]*", name):
         raise InputError(
             f"{name!r} cannot name a model's folder: use letters, digits, '.', '_' and '-'"
@@ -40,7 +37,7 @@ def write_repository(
         raise InputError(f"max_batch must be from 1 to {limits.MAX_BATCH:,}, not {max_batch}")
     loaded, folder = load_fused(fused), Path(repository) / name
     library = Path(library_path(backend)) if loaded.record.target == "plugin" else None
-    served_library = library and f"{mount.rstrip('/')}/{name}/{library.name}"
+    served_library = f"{mount.rstrip('/')}/{name}/{library.name}" if library else None
     batch = max_batch if _can_batch(loaded) else 0
 
     with files.new_folder(folder) as draft:
@@ -88,4 +85,4 @@ def _tensor(section: str, name: str, tensor: TensorType, batched: bool) -> str:
 
 
 def _quoted(text: str) -> str:
-    return '"' + text_encoding.CEscape(text, as_utf8=True) + '"'
+    return '"' + text_encoding.CEscape(text.encode(), as_utf8=False) + '"'

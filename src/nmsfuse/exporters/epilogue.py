@@ -7,6 +7,7 @@ from typing import Literal
 
 import numpy as np
 
+from nmsfuse.choices import Format
 from nmsfuse.errors import InputError
 from nmsfuse.exporters.prelude import Frame, picture_extent
 from nmsfuse.exporters.signature import IS_EXACT, OUTPUTS
@@ -14,7 +15,6 @@ from nmsfuse.graph.builder import Builder
 from nmsfuse.heads.head import Head
 from nmsfuse.spec import BOX_WIDTH, Field, TensorType
 
-Format = Literal["tensors", "packed"]
 Content = Literal[
     "count", "boxes", "scores", "classes", "indices", "is_exact", "packed",
     "keypoints", "mask_coefficients", "masks", "kept_masks",
@@ -30,10 +30,8 @@ class Output:
 
 
 def choose_outputs(
-    head: Head, format: str, indices: bool, masks: bool, unrolled: bool
+    head: Head, format: Format, indices: bool, masks: bool, unrolled: bool
 ) -> tuple[Output, ...]:
-    if format not in ("tensors", "packed"):
-        raise InputError(f"unknown format {format!r}: choose tensors or packed")
     if masks and not head.masks:
         raise InputError("this head has no mask coefficients: leave masks out")
     if format == "packed" and head.geometry in ("box3d", "mask"):
@@ -136,7 +134,7 @@ class Epilogue:
     def _gathered(self, fields: tuple[Field, ...], count: int) -> str:
         """float32 [B,K,count]. Gathering comes before slicing, which would copy every anchor."""
         builder, first = self._builder, fields[0].channels_first
-        held = fields[0].channels(self._seen[fields[0].tensor].shape)  # type: ignore[arg-type]
+        held = fields[0].channels([*map(int, self._seen[fields[0].tensor].shape)])
         shape = [0, held, -1] if first else [0, -1, held]
         levels = [builder.op("Reshape", field.tensor, shape) for field in fields]
         index = builder.op("Expand", self._anchors, [1, 1, held])

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -74,7 +74,7 @@ class Prelude:
             objectness = level.objectness and self._field(level.objectness, size, axis)
             scores = self._softmax(scores) if head.softmax else scores
             levels.append(Level(scores, self._field(level.boxes, size, axis), objectness))
-        of_head = {
+        of_head: dict[str, Any] = {
             role: self._field(field, total, total_axis)
             for role in ("angles", "labels", "quality", "density", "variances")
             if (field := getattr(layout, role))
@@ -86,9 +86,8 @@ class Prelude:
         for name in filter(None, (layout.score_threshold, layout.iou_threshold)):
             self._types[name] = TensorType("float32", (self._batch, 1))
         priors = self._priors(total, self._axis(total, total_axis))
-        return Prepared(
-            replace(layout, levels=tuple(levels), priors=priors, **of_head), self._types
-        )  # type: ignore[arg-type]
+        layout = replace(layout, levels=tuple(levels), priors=priors, **of_head)
+        return Prepared(layout, self._types)
 
     def _axis(self, size: int, name: str) -> int | str:
         return name if self._frame.dynamic_size else size
@@ -98,18 +97,18 @@ class Prelude:
         if key not in self._made:
             name, shape = field.tensor, self._shapes[field.tensor]
             channels = math.prod(shape[1:]) // anchors
-            order = slice(None, None, 1 if field.channels_first else -1)
-            if shape[1:] != (channels, anchors)[order]:
-                name = self._builder.op("Reshape", name, [0, *(channels, -1)[order]])
+            order = 1 if field.channels_first else -1
+            if shape[1:] != (channels, anchors)[::order]:
+                name = self._builder.op("Reshape", name, [0, *(channels, -1)[::order]])
             if self._dtypes[field.tensor] != self._dtype:
                 name = self._builder.cast(name, self._dtype)
-            sizes = (channels, self._axis(anchors, axis))[order]
+            sizes = (channels, self._axis(anchors, axis))[::order]
             self._types[name] = TensorType(self._dtype, (self._batch, *sizes))
             self._made[key] = name
         return replace(field, tensor=self._made[key])
 
-    def _applied(self, op_type: str, field: Field, **attributes: int) -> Field:
-        name = self._builder.op(op_type, field.tensor, **attributes)  # type: ignore[arg-type]
+    def _applied(self, op_type: str, field: Field, **attributes: Any) -> Field:
+        name = self._builder.op(op_type, field.tensor, **attributes)
         self._types[name] = self._types[field.tensor]
         return replace(field, tensor=name)
 

@@ -13,6 +13,7 @@ import torch.fx.config
 
 from nmsfuse.exporters.signature import IS_EXACT, OUTPUTS
 from nmsfuse.exporters.traced import TracedNMS
+from nmsfuse.graph import edit
 from nmsfuse.spec import Layout, Recipe, TensorType
 
 OPSET = 18
@@ -34,13 +35,24 @@ def standard_model(
         }
         for tensor in types
     )
-    return export_module(
+    model = export_module(
         TracedNMS(recipe, layout, unroll).eval(),
         examples,
         input_names=list(layout.inputs),
         output_names=[*OUTPUTS, IS_EXACT] if unroll else list(OUTPUTS),
         dynamic_shapes=(dynamic,),
     )
+    _relay_inputs(model)
+    return model
+
+
+def _relay_inputs(model: onnx.ModelProto) -> None:
+    """OpenVINO fails on a branch that reads an output of the model, which a head may also be."""
+    relayed = {info.name: f"{info.name}_relayed" for info in model.graph.input}
+    for node in edit.all_nodes(model):
+        node.input[:] = [relayed.get(name, name) for name in node.input]
+    for name, relay in relayed.items():
+        model.graph.node.insert(0, onnx.helper.make_node("Identity", [name], [relay]))
 
 
 def _example(size: int | str) -> int:
@@ -68,8 +80,8 @@ def export_module(
 
 @contextlib.contextmanager
 def _quiet_and_quick() -> Iterator[None]:
-    """The exporter warns about its own internals, which users can do nothing about. It also spends
-    a third of its time on stack traces that we drop, and on collecting garbage that it still uses."""
+    """The exporter warns about its own internals, which users can do nothing about. It also
+    spends time on stack traces that we drop, and on looking for garbage among its many objects."""
     with contextlib.ExitStack() as restore, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         restore.callback(logging.disable, logging.root.manager.disable)

@@ -68,8 +68,10 @@ def copy_of(model: onnx.ModelProto) -> onnx.ModelProto:
 
 def rename(model: onnx.ModelProto, new_name: Callable[[str], str]) -> None:
     for graph in all_graphs(model.graph):
-        for named in (*graph.input, *graph.output, *graph.value_info, *graph.initializer):
-            named.name = new_name(named.name)
+        for value in (*graph.input, *graph.output, *graph.value_info):
+            value.name = new_name(value.name)
+        for weights in graph.initializer:
+            weights.name = new_name(weights.name)
         for node in graph.node:
             node.input[:] = [name and new_name(name) for name in node.input]
             node.output[:] = [name and new_name(name) for name in node.output]
@@ -204,5 +206,5 @@ def metadata_of(model: onnx.ModelProto) -> dict[str, str]:
 
 
 def _defined_in(graph: onnx.GraphProto) -> set[str]:
-    listed = {named.name for named in (*graph.input, *graph.initializer)}
+    listed = {value.name for value in graph.input} | {w.name for w in graph.initializer}
     return listed.union(*(node.output for node in graph.node))

@@ -20,7 +20,7 @@ _ONLY_FIRST_INPUT = ("Reshape", "Resize", "Slice", "Split")
 
 
 def lower_to_half(model: onnx.ModelProto, spares: Callable[[onnx.NodeProto], bool]) -> None:
-    """Inputs, outputs, the spared nodes and all that follows the last learned layer stay float32."""
+    """Inputs, outputs, the spared nodes and all after the last learned layer stay float32."""
     graph = model.graph
     if any(node.op_type == "QuantizeLinear" for node in graph.node):
         raise InputError("the model is quantised, which settles its types: leave half out")

@@ -155,7 +155,7 @@ def _prototypes(evidence: Evidence) -> str | None:
 
 
 def _is_probability(channels: Array) -> Array:
-    return ~((channels < 0) | (channels > 1)).any(axis=1)
+    return np.count_nonzero((channels < 0) | (channels > 1), axis=1) == 0
 
 
 def _task(

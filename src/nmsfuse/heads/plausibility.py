@@ -67,9 +67,9 @@ def _doubt_about_coding(head: Head, raw: Array) -> str | None:
     if coding == "corners" and in_order < 0.9:
         return "its corners are out of order"
     # A second corner moves with the first; a size does not move with the centre.
-    if coding == "center" and in_order > 0.98 and raw[:, :3].std(axis=0).all():
-        if np.corrcoef(raw[:, 0], raw[:, 2])[0, 1] > 0.5:
-            return "its sizes look like corners"
+    could_be_corners = coding == "center" and in_order > 0.98 and raw[:, :3].std(axis=0).all()
+    if could_be_corners and np.corrcoef(raw[:, 0], raw[:, 2])[0, 1] > 0.5:
+        return "its sizes look like corners"
     return None
 
 

@@ -40,6 +40,8 @@ def _in_rank_order(ranked: Candidates, recipe: Recipe, referee: Referee) -> Surv
     for i in range(len(ranked)):
         if recipe.keeps_order and len(kept) == recipe.max_det:
             break
+        if i % 256 == 0 and _are_final(scores[:i], ranked, recipe):
+            break
         if not suppressed[i]:
             kept.append(i)
         elif recipe.suppressors == "kept":
@@ -76,6 +78,14 @@ def _in_rank_order(ranked: Candidates, recipe: Recipe, referee: Referee) -> Surv
         rows = rows[ids[rows].argsort()]
         rows = rows[referee.order("final score", scores[rows], ids[rows])][: recipe.max_det]
     return Survivors(ids[rows], moved[rows], scores[rows])
+
+
+def _are_final(visited: Tensor, ranked: Candidates, recipe: Recipe) -> bool:
+    """Scores only fall, so nothing can change once enough results are clearly above the rest."""
+    if recipe.decay == "none" or recipe.vote != "none":
+        return False
+    bar = torch.maximum(ranked.floors[: len(visited)], ranked.scores[len(visited)])
+    return int((visited > 1.01 * bar).sum()) >= recipe.max_det
 
 
 def _by_selection(ranked: Candidates, recipe: Recipe, referee: Referee) -> Survivors:

@@ -8,8 +8,8 @@ from typing import Any
 from torch import nn
 
 from nmsfuse.arrays import Arrays
+from nmsfuse.choices import Format, Target
 from nmsfuse.errors import InputError, ParityError
-from nmsfuse.exporters.epilogue import Format
 from nmsfuse.files import PathLike, refuse_overwrite
 from nmsfuse.graph.tensors import type_like
 from nmsfuse.heads.head import Head, Task
@@ -19,7 +19,7 @@ from nmsfuse.runtime.detector import Detector, examine
 from nmsfuse.runtime.fusion import GraphOptions, free_names, fuse
 from nmsfuse.runtime.late_decoding import find_late_head
 from nmsfuse.runtime.probe import probe
-from nmsfuse.runtime.record import Fused, ModelSource, Target, load_model
+from nmsfuse.runtime.record import Fused, ModelSource, load_model
 from nmsfuse.runtime.verify import verify
 from nmsfuse.spec import METHODS, Field, Recipe, Settings, limits
 

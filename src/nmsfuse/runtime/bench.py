@@ -6,15 +6,16 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from nmsfuse.choices import Engine, Target
 from nmsfuse.errors import InputError
 from nmsfuse.files import PathLike
 from nmsfuse.graph.tensors import inputs_of
 from nmsfuse.runtime.attach import attach
-from nmsfuse.runtime.engines import Engine, open_engine, tapping
+from nmsfuse.runtime.engines import open_engine, tapping
 from nmsfuse.runtime.feeds import fused_feeds
 from nmsfuse.runtime.pictures import find_pictures, generated_picture, read_picture
 from nmsfuse.runtime.previous import remove_own
-from nmsfuse.runtime.record import ModelSource, Target, load_model, read_record
+from nmsfuse.runtime.record import ModelSource, load_model, read_record
 from nmsfuse.spec import Settings
 
 Input = TypeVar("Input")
@@ -72,7 +73,7 @@ def bench(
         bare = load_model(fused["onnx"])
         remove_own(bare, record)
         bare = tapping(bare, record.original.head.tensors)
-    models = {"bare": bare, **{target: result.model for target, result in fused.items()}}
+    models = {"bare": bare} | {str(target): result.model for target, result in fused.items()}
     inputs = inputs_of(fused["onnx"].proto)
     feeds = [
         fused_feeds(picture, inputs, record)[0] for picture in pictures or [generated_picture()]

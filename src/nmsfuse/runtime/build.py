@@ -61,7 +61,7 @@ def _profile(
     if min(batches, default=1) < 1:
         raise InputError("a batch must be at least 1")
     picks = {1: (0, 0, 0), 2: (0, 1, 1), 3: (0, 1, 2)}
-    every_batch, every_size = list(batches or [1]), list(sizes or [frame.size])
+    every_batch, every_size = list(batches or [1]), [*sizes] or [frame.size or (1, 1)]
     inputs = inputs_of(fused.proto)
     low, usual, high = (
         input_shapes(inputs, frame, every_batch[b], every_size[s])

@@ -47,7 +47,8 @@ class Follower(Referee):
         if what == "score" and not self._computed_scores:
             return verdicts
         tolerance = 1e-5 if what == "score" else self._tolerance
-        for position in ((values - limit).abs() < tolerance * abs(limit)).nonzero()[:, 0].tolist():
+        margin = tolerance * torch.as_tensor(limit).abs()
+        for position in ((values - limit).abs() < margin).nonzero()[:, 0].tolist():
             call = Call(what, by, int(ids[position]))
             self.close[call] = None
             if call in self._wanted:

@@ -123,6 +123,7 @@ def _write_boxes(writer: _Writer, recipe: Recipe, anchors: Array, boxes: Array) 
     centers, sizes = boxes[:, :2], boxes[:, 2:]
     angles = np.where(np.arange(count) < 8, 0, np.sin(centers[:, 0] / 40))[:, None]
     corners = np.hstack([centers - sizes / 2, centers + sizes / 2])
+    values: Array
     if recipe.geometry == "mask":
         pixels = writer.rows(layout.levels[0].boxes, writer.sizes[0]).shape[1]
         places = np.linspace(0, 640, pixels)

@@ -9,12 +9,13 @@ import numpy as np
 from PIL import Image
 
 from nmsfuse.arrays import Array, Arrays
+from nmsfuse.choices import Engine
 from nmsfuse.errors import InputError
 from nmsfuse.files import PathLike
 from nmsfuse.graph.tensors import inputs_of
 from nmsfuse.runtime import expected_outputs as expected
 from nmsfuse.runtime import extras
-from nmsfuse.runtime.engines import Engine, open_engine, tapping
+from nmsfuse.runtime.engines import open_engine, tapping
 from nmsfuse.runtime.feeds import fused_feeds
 from nmsfuse.runtime.kernels import CpuKernel
 from nmsfuse.runtime.pictures import Placement, find_pictures, read_picture

@@ -58,10 +58,9 @@ def examine(
             raise InputError("the NMS plugin that is replaced settles the head: leave the head out")
         frame = replace(frame, size=frame.size or hint)
         found = _with_preprocess(before.head, changes)
-        inherited = before.defaults if before.outputs else None
         reason = "as the NMS before read it"
         return Detector(
-            model, frame, found, names, reason, {}, (before.note,), inherited, before.outputs
+            model, frame, found, names, reason, {}, (before.note,), before.defaults, before.outputs
         )
 
     notes = [before.note] if before else []

@@ -2,12 +2,13 @@
 
 import importlib.util
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, get_args
+from typing import Any
 
 import numpy as np
 import onnx
 
 from nmsfuse.arrays import Arrays
+from nmsfuse.choices import Engine, check_choice
 from nmsfuse.errors import InputError, MissingPartError, require
 from nmsfuse.graph import edit
 from nmsfuse.graph.model import Model
@@ -16,14 +17,12 @@ from nmsfuse.runtime import tensorrt
 from nmsfuse.runtime.libraries import library_path
 from nmsfuse.spec.node import DOMAIN
 
-Engine = Literal["cpu", "cuda", "openvino", "tensorrt"]
 Runner = Callable[[Arrays], Arrays]
 
 
 def open_engine(model: Model, engine: Engine = "cpu", threads: int = 0) -> Runner:
     """The runner takes from its argument the inputs that the model has. 0 threads means all."""
-    if engine not in get_args(Engine):
-        raise InputError(f"unknown engine {engine!r}: choose from {', '.join(get_args(Engine))}")
+    check_choice("engine", engine, Engine)
     if engine == "tensorrt":
         infer = tensorrt.runner(model)
     elif engine == "openvino":

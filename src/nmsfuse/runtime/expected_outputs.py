@@ -5,9 +5,10 @@ import numpy as np
 from nmsfuse.arrays import Array, Arrays
 from nmsfuse.exporters.epilogue import Content
 from nmsfuse.exporters.signature import IS_EXACT, OUTPUTS
+from nmsfuse.graph.tensors import describe, type_like
 from nmsfuse.runtime import extras
 from nmsfuse.runtime.record import Record
-from nmsfuse.spec import Detections
+from nmsfuse.spec import Detections, TensorType
 
 # Keypoints and masks are computed, and the rest is only moved.
 _COMPUTED: tuple[Content, ...] = ("keypoints", "masks", "packed")
@@ -34,7 +35,8 @@ def output_fault(record: Record, run: Arrays, image: int) -> str | None:
     for output in record.outputs:
         got, expected = run[output.name][image], content_of(output.content, record, run, image)
         if got.dtype != output.dtype or got.shape != expected.shape:
-            return f"{output.name} is {got.dtype} {list(got.shape)} for an image, not {output.dtype} {list(expected.shape)}"
+            found, wanted = type_like(got), TensorType(output.dtype, expected.shape)
+            return f"{output.name} is {describe(found)} for an image, not {describe(wanted)}"
         expected = expected.astype(output.dtype)
         allowed = np.zeros(expected.shape)
         if output.content in _COMPUTED:
@@ -45,7 +47,8 @@ def output_fault(record: Record, run: Arrays, image: int) -> str | None:
         wrong = ~np.isclose(got, expected, 0, allowed, equal_nan=True)
         if wrong.any():
             at = np.unravel_index(wrong.argmax(), wrong.shape)
-            return f"row {at[0] if at else 0}: {output.name} holds {got[at]!s}, and should hold {expected[at]!s}"
+            cause = f"{output.name} holds {got[at]!s}, and should hold {expected[at]!s}"
+            return f"row {at[0]}: {cause}" if at else cause
     return None
 
 

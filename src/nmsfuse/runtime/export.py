@@ -1,11 +1,12 @@
 """An NMS alone, as a model whose inputs are boxes and scores."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import onnx
 
+from nmsfuse.choices import Format, Target
 from nmsfuse.errors import InputError
-from nmsfuse.exporters.epilogue import Format
 from nmsfuse.exporters.prelude import Frame
 from nmsfuse.files import PathLike
 from nmsfuse.graph.builder import new_model
@@ -16,7 +17,7 @@ from nmsfuse.runtime.attach import checked
 from nmsfuse.runtime.detector import Detector
 from nmsfuse.runtime.feeds import input_shapes
 from nmsfuse.runtime.fusion import GraphOptions, fuse
-from nmsfuse.runtime.record import Fused, Target
+from nmsfuse.runtime.record import Fused
 from nmsfuse.spec import BOX_WIDTH, Field, Layout, Level, Settings, TensorType, limits
 
 
@@ -65,9 +66,9 @@ def export(
     }
     infos = [value_info(*item) for item in inputs.items()]
     model = Model(new_model(onnx.helper.make_graph([], "nms", infos, infos)))
-    predictions = {name: Field(name) for name in recipe.predictions}
+    predictions: dict[str, Any] = {name: Field(name) for name in recipe.predictions}
     levels = (Level(Field("scores"), Field(shapes)),)
-    layout = Layout(levels, classes, per_class_boxes=per_class_boxes, **predictions)  # type: ignore[arg-type]
+    layout = Layout(levels, classes, per_class_boxes=per_class_boxes, **predictions)
     frame = Frame(None, dynamic_batch=batch is None, dynamic_size=anchors is None)
     detector = Detector(
         model, frame, Head("boxes-scores", layout, recipe.geometry), tuple(class_names)

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import get_args
 
 import onnx
 
+from nmsfuse.choices import Format, Target, check_choice
 from nmsfuse.errors import InputError, require
-from nmsfuse.exporters.epilogue import Epilogue, Format, Output, choose_outputs
+from nmsfuse.exporters.epilogue import Epilogue, Output, choose_outputs
 from nmsfuse.exporters.plugin import plugin_model
 from nmsfuse.exporters.prelude import Prelude, Prepared
 from nmsfuse.graph import edit
@@ -17,10 +17,10 @@ from nmsfuse.heads.head import Head, renamed
 from nmsfuse.runtime import record as records
 from nmsfuse.runtime.detector import Detector
 from nmsfuse.runtime.late_decoding import LateHead
-from nmsfuse.runtime.record import Fused, Original, Record, Target
+from nmsfuse.runtime.record import Fused, Original, Record
 from nmsfuse.spec import Recipe, TensorType
 
-THRESHOLD_INPUTS = {"score_threshold": "score_threshold", "iou_threshold": "iou_threshold"}
+THRESHOLD_INPUTS = SCORE_INPUT, IOU_INPUT = "score_threshold", "iou_threshold"
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,8 @@ class GraphOptions:
     log_variances: bool = False
 
     def __post_init__(self) -> None:
-        if self.target not in get_args(Target):
-            raise InputError(f"unknown target {self.target!r}: choose onnx or plugin")
+        check_choice("target", self.target, Target)
+        check_choice("format", self.format, Format)
         if self.unroll is not None and self.target == "plugin":
             raise InputError("the plugin has no Loop to unroll: leave unroll out")
 
@@ -82,7 +82,8 @@ def fuse(
 
     before, read = Builder(prefix + "before/"), head
     if options.runtime_thresholds:
-        read = replace(head, layout=replace(head.layout, **THRESHOLD_INPUTS))  # type: ignore[arg-type]
+        layout = replace(head.layout, score_threshold=SCORE_INPUT, iou_threshold=IOU_INPUT)
+        read = replace(head, layout=layout)
     prepared = Prelude(before, read, frame, seen).prepare(options.log_variances)
     outputs = _outputs(detector, options)
     after = Builder(prefix + "after/")

@@ -2,9 +2,9 @@
 
 import sys
 from pathlib import Path
-from typing import Literal
 
-from nmsfuse.errors import InputError, MissingPartError
+from nmsfuse.choices import Library, check_choice
+from nmsfuse.errors import MissingPartError
 
 _NEEDS = {
     "onnxruntime": "a C++ compiler",
@@ -13,10 +13,9 @@ _NEEDS = {
 }
 
 
-def library_path(part: Literal["onnxruntime", "tensorrt", "cuda"]) -> str:
+def library_path(part: Library) -> str:
     """The plugin library for an engine, or with "cuda" the C library."""
-    if part not in _NEEDS:
-        raise InputError(f"unknown library {part!r}: choose from {', '.join(_NEEDS)}")
+    check_choice("library", part, Library)
     pattern = {"win32": "{}.dll", "darwin": "lib{}.dylib"}.get(sys.platform, "lib{}.so")
     from nmsfuse import _native
 

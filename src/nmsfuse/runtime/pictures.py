@@ -99,5 +99,5 @@ def fit(picture: Image.Image, size: tuple[int, int], how: Preprocess) -> tuple[A
         tuple(inner), Image.Transform.AFFINE, steps, Image.Resampling.BILINEAR
     )
     canvas = np.full((*size, 3), how.pad, np.uint8)
-    canvas[top : top + inner[1], left : left + inner[0]] = resized
+    canvas[top : top + inner[1], left : left + inner[0]] = np.asarray(resized)
     return canvas, Placement(inner / extent, offset, extent)

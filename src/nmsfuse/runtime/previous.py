@@ -24,7 +24,7 @@ _PLUGINS = ("EfficientNMS_TRT", "BatchedNMS_TRT", "BatchedNMSDynamic_TRT", "TRTB
 class Previous:
     head: Head
     note: str
-    defaults: Settings = Settings()
+    defaults: Settings | None = None
     outputs: tuple[Output, ...] = ()  # set where the new NMS has to keep them
     class_names: tuple[str, ...] = ()
 
@@ -54,7 +54,6 @@ def remove_own(model: Model, record: records.Record) -> Previous:
         edit.set_outputs(proto, [value_info(*output) for output in original.outputs.items()])
         return previous
     # The first attachment took over another plugin's settings and outputs, and so does this one.
-    assert original.settings
     return replace(previous, outputs=record.outputs, defaults=original.settings)
 
 

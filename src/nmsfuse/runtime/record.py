@@ -5,12 +5,12 @@ import functools
 import json
 import zlib
 from dataclasses import dataclass
-from typing import Literal
 
 import onnx
 import pydantic
 
 from nmsfuse import files
+from nmsfuse.choices import Target
 from nmsfuse.errors import InputError
 from nmsfuse.exporters.epilogue import Output
 from nmsfuse.exporters.prelude import Frame
@@ -22,8 +22,6 @@ from nmsfuse.spec import Layout, Recipe, Settings, TensorType
 KEY = "nmsfuse"
 # Raise this, and convert older records in `read_record`, when a field changes its meaning.
 FORMAT_VERSION = 1
-
-Target = Literal["onnx", "plugin"]
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,11 @@ import numpy as np
 
 from nmsfuse import files
 from nmsfuse.arrays import Array, Arrays
+from nmsfuse.choices import Engine
 from nmsfuse.errors import InputError
 from nmsfuse.graph import edit
 from nmsfuse.graph.tensors import inputs_of, type_like
-from nmsfuse.runtime.engines import Engine, Runner, open_engine
+from nmsfuse.runtime.engines import Runner, open_engine
 from nmsfuse.runtime.expected_outputs import detections_in, extra_names, output_fault, result_names
 from nmsfuse.runtime.feeds import fused_feeds
 from nmsfuse.runtime.pictures import generated_picture

@@ -17,13 +17,13 @@ from nmsfuse.spec.settings import parameters_of
 
 def head_summary(head: Head, frame: Frame) -> dict[str, Any]:
     is_unknown = head.layout.labels and head.layout.classes == UNKNOWN_CLASSES
-    facts = {
+    facts: dict[str, Any] = {
         "head": head.name,
         "task": head.task,
         "classes": None if is_unknown else head.layout.classes,
     }
     if frame.input and frame.size:
-        facts["preprocess"] = {"size": list(frame.size), **asdict(head.preprocess)}  # type: ignore[assignment]
+        facts["preprocess"] = {"size": list(frame.size), **asdict(head.preprocess)}
     return facts
 
 

@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import os
 import tempfile
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
@@ -14,7 +15,6 @@ import numpy as np
 from nmsfuse.arrays import Arrays
 from nmsfuse.errors import InputError, require
 from nmsfuse.graph.model import Model
-from nmsfuse.graph.tensors import inputs_of
 from nmsfuse.runtime.libraries import library_path
 from nmsfuse.spec.node import DOMAIN
 
@@ -26,7 +26,7 @@ Profile = Mapping[str, tuple[Shape, Shape, Shape]]
 def serialized_engine(
     model: Model, profile: Profile, embed_plugin: bool = True, timing_cache: Path | None = None
 ) -> bytes:
-    """The network is strongly typed, so every tensor is computed in the type that the file gives."""
+    """The network is strongly typed, so each tensor has the type that the file gives."""
     trt, backend = _tensorrt()
     uses_plugin = any(entry.domain == DOMAIN for entry in model.proto.opset_import)
     plugins = [library_path("tensorrt")] if uses_plugin else []
@@ -52,22 +52,24 @@ def serialized_engine(
 
 def runner(model: Model) -> Callable[[Arrays], list[Any]]:
     """Builds an engine for each set of input shapes that it meets."""
-    _, backend = _tensorrt()
+    trt, backend = _tensorrt()
+    runtime = trt.Runtime(backend.get_trt_logger())
+    runtime.engine_host_code_allowed = True  # for the plugin that these engines embed
     runners: dict[tuple[Shape, ...], Any] = {}
+    active = contextlib.ExitStack()
 
     def infer(feeds: Arrays) -> list[Any]:
-        shapes = {name: feeds[name].shape for name in inputs_of(model.proto)}
-        key = tuple(shapes.values())
+        key = tuple(array.shape for array in feeds.values())
         if key not in runners:
-            profile = {name: (shape, shape, shape) for name, shape in shapes.items()}
-            plan = serialized_engine(model, profile)
-            runtime = _tensorrt()[0].Runtime(backend.get_trt_logger())
-            runtime.engine_host_code_allowed = True  # the plugin that was embedded just now
-            runners[key] = backend.TrtRunner(backend.EngineFromBytes(plan, runtime=runtime))
-        with _errors_as_ours(), runners[key] as active:
-            results = active.infer(feeds)
-            return [np.array(results[info.name]) for info in model.proto.graph.output]
+            profile = {name: (a.shape, a.shape, a.shape) for name, a in feeds.items()}
+            with _errors_as_ours():
+                engine = backend.EngineFromBytes(serialized_engine(model, profile), runtime=runtime)
+                runners[key] = active.enter_context(backend.TrtRunner(engine))
+        # Polygraphy reuses its output buffers.
+        results = runners[key].infer(feeds)
+        return [np.array(results[info.name]) for info in model.proto.graph.output]
 
+    weakref.finalize(infer, active.close)
     return infer
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from nmsfuse.arrays import Arrays
+from nmsfuse.choices import Engine
 from nmsfuse.errors import InputError
 from nmsfuse.exporters.signature import IS_EXACT
 from nmsfuse.files import PathLike
@@ -16,7 +17,7 @@ from nmsfuse.graph.tensors import inputs_of, type_like
 from nmsfuse.runtime import expected_outputs as expected
 from nmsfuse.runtime import late_decoding, parity
 from nmsfuse.runtime.crowd import crowded
-from nmsfuse.runtime.engines import Engine, open_engine, tapping
+from nmsfuse.runtime.engines import open_engine, tapping
 from nmsfuse.runtime.feeds import fused_feeds
 from nmsfuse.runtime.pictures import find_pictures, generated_picture, read_picture
 from nmsfuse.runtime.record import Fused, ModelSource, load_fused, unpack

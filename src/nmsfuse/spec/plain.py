@@ -25,6 +25,7 @@ def plain_layout(recipe: Recipe, shapes: Mapping[str, Sequence[int]]) -> Layout:
             )
         if tuple(shapes[name]) != (batch, anchors, *rest):
             raise InputError(
-                f"{name} must be {[batch, anchors, *rest]} to go with the scores, not {list(shapes[name])}"
+                f"{name} must be {[batch, anchors, *rest]} to go with the scores, "
+                f"not {list(shapes[name])}"
             )
     return Layout.plain(classes, recipe.predictions, per_class_boxes=per_class)

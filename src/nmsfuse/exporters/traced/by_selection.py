@@ -60,11 +60,10 @@ def _at(values: Tensor, classes: Tensor, anchors: Tensor) -> Tensor:
 def _gathered(pool: Candidates, classes: Tensor, anchors: Tensor, head: Head) -> Candidates:
     length = pool.ranks.shape[2]
     own_boxes = head.layout.per_class_boxes and pool.ranks.shape[1] > 1
-    return Candidates(
-        *[_at(values, classes, anchors) for values in pool[:6]],
-        boxes=pick(pool.boxes, classes * length + anchors if own_boxes else anchors),
-        variances=pick(pool.variances, anchors) if head.layout.variances else pool.variances,
-    )
+    plain = [_at(values, classes, anchors) for values in pool[:-2]]
+    boxes = pick(pool.boxes, classes * length + anchors if own_boxes else anchors)
+    variances = pick(pool.variances, anchors) if head.layout.variances else pool.variances
+    return Candidates(*[*plain, boxes, variances])
 
 
 def _top_k(head: Head, pool: Candidates) -> tuple[Candidates, Tensor]:

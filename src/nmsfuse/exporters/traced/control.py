@@ -55,7 +55,7 @@ def _traced(operator: Callable[..., Any], *arguments: Any) -> Any:
         return operator(*arguments)
     # Python floats would otherwise become float64 tensors of the body, and fixed sizes would
     # become symbols, which do not broadcast.
-    fixed = {"assume_static_by_default": True, "automatic_dynamic_shapes": False}
+    fixed: dict[str, Any] = {"assume_static_by_default": True, "automatic_dynamic_shapes": False}
     with torch._dynamo.config.patch(specialize_float=True, **fixed):
         return operator(*arguments)
 

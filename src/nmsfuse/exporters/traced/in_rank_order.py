@@ -63,9 +63,9 @@ class InRankOrder:
             rows = 1 if recipe.rank == "quality" else 8
             tally = shelf.floats.new_zeros((head.like.shape[0], rows, capacity))
         results = None
-        if not recipe.is_greedy:
+        if not recipe.is_greedy and recipe.rank == "score":
             results = Ranking.empty(head.like, head.width, recipe.max_det, recipe.vote != "none")
-        return _Progress(Waiting.of(head, self.size), shelf, shelf.count, results, tally)
+        return _Progress(Waiting.of(head, self.size), shelf, shelf.length, results, tally)
 
     def _is_open(self, now: _Progress) -> Tensor:
         """Whether what is left could still change an image's results."""
@@ -73,7 +73,7 @@ class InRankOrder:
         if now.tally is not None:
             return best > DEAD
         if now.results is None:
-            return (best > DEAD) & (now.shelf.count < self.recipe.max_det)
+            return (best > DEAD) & (now.shelf.length < self.recipe.max_det)
         last = now.results.scores[:, :, -1:]
         if self.recipe.keeps_order:
             return (best > DEAD) & ~(last > DEAD)
@@ -86,7 +86,7 @@ class InRankOrder:
         if self.may_give_up:
             # One selection costs about as much as this many tiles.
             cost = self.head.layout.classes if self.head.every_class else 1
-            return self._is_open(now) & (now.spent < now.shelf.count * cost + _FREE_TILES)
+            return self._is_open(now) & (now.spent < now.shelf.length * cost + _FREE_TILES)
         return self._is_open(now)
 
     def _next_tile(self, now: _Progress) -> _Progress:
@@ -105,13 +105,13 @@ class InRankOrder:
         if self.rounds is None:
             verdicts = now.shelf.fold(judged, verdicts, self.size, None)
         actors, verdicts, settled = settle(
-            tile, above, verdicts, now.shelf.count, recipe, self.rounds
+            tile, above, verdicts, now.shelf.length, recipe, self.rounds
         )
         shelf, results, tally = now.shelf.extended(actors), now.results, now.tally
 
         if verdicts.factor is not None:
             tile = tile._replace(scores=tile.scores * verdicts.factor)
-        if results is not None and recipe.rank == "score":
+        if results is not None:
             results = results.merged(self._survivors(tile, actors, verdicts))
         if tally is not None:
             tally = shelf.fold(
@@ -138,6 +138,8 @@ class InRankOrder:
 
     def _results(self, end: _Progress) -> Ranking:
         results, tally = end.results, end.tally
+        if self.recipe.rank == "quality" and tally is not None:
+            return self._by_best_scores(end.shelf, tally)
         if results is None:
             kept = end.shelf.at(self.head.steps(self.recipe.max_det))
             scores = torch.where(kept.ranks > DEAD, kept.scores, DEAD)
@@ -145,11 +147,13 @@ class InRankOrder:
         elif self.recipe.keeps_order and self.head.ranks_logits:
             scores = torch.where(results.scores > DEAD, sigmoid(results.scores), DEAD)
             results = results._replace(scores=scores)
-        if tally is None:
+        if tally is None or results.slots is None:
             return results
-        if results.slots is not None:
-            votes = torch.where(results.slots < 0, 0, pick(tally, results.slots.clamp(min=0)))
-            return results._replace(boxes=effects.moved(results.boxes, results.scores, votes))
+        votes = torch.where(results.slots < 0, 0, pick(tally, results.slots.clamp(min=0)))
+        return results._replace(boxes=effects.moved(results.boxes, results.scores, votes))
+
+    def _by_best_scores(self, shelf: Shelf, tally: Tensor) -> Ranking:
+        """Each kept box with the best score of those that it has suppressed, ranked by that."""
 
         def with_best_scores(so_far: Ranking, kept: Actors) -> Ranking:
             scores = torch.maximum(kept.scores, pick(tally, kept.slots))
@@ -157,4 +161,7 @@ class InRankOrder:
                 Ranking(torch.where(kept.ranks > DEAD, scores, DEAD), kept.ids, kept.boxes)
             )
 
-        return end.shelf.fold(with_best_scores, results, self.size, self.once)
+        # TensorRT fails on a loop whose condition reads another loop's output directly.
+        shelf = shelf._replace(length=shelf.length.abs())
+        empty = Ranking.empty(self.head.like, self.head.width, self.recipe.max_det)
+        return shelf.fold(with_best_scores, empty, self.size, self.once)

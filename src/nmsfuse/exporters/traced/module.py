@@ -61,6 +61,6 @@ def _check(recipe: Recipe, unroll: int | None) -> None:
         raise InputError("a graph with no loop sees a fixed number of candidates: set top_k too")
     if (unroll is not None or recipe.suppressors == "selected") and recipe.top_k > _TENSORRT_TOP_K:
         raise InputError(
-            f"this graph takes its top_k in one step, which TensorRT limits to {_TENSORRT_TOP_K:,}: "
-            "lower top_k, or use the plugin target"
+            f"this graph takes its top_k in one step, which TensorRT limits to "
+            f"{_TENSORRT_TOP_K:,}: lower top_k, or use the plugin target"
         )

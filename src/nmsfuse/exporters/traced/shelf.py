@@ -31,7 +31,7 @@ class Shelf(NamedTuple):
 
     floats: Tensor
     integers: Tensor
-    count: Tensor  # [B,1,1]
+    length: Tensor  # [B,1,1]
 
     @classmethod
     def empty(cls, head: Head, capacity: int) -> "Shelf":
@@ -50,13 +50,13 @@ class Shelf(NamedTuple):
         return Shelf(
             put(self.floats, slots, torch.cat(new[:5], dim=1)),
             put(self.integers, slots, torch.cat([new.ids, new.groups], dim=1)),
-            self.count + count_of(acts),
+            self.length + count_of(acts),
         )
 
     def at(self, slots: Tensor) -> Actors:
-        slots = slots.expand(self.count.shape[0], -1, -1)
+        slots = slots.expand(self.length.shape[0], -1, -1)
         floats, integers = pick(self.floats, slots), pick(self.integers, slots)
-        ranks = torch.where(slots < self.count, floats[:, :1], DEAD)
+        ranks = torch.where(slots < self.length, floats[:, :1], DEAD)
         values = floats[:, 1:2], floats[:, 2:3], floats[:, 3:4], floats[:, 4:]
         return Actors(ranks, *values, integers[:, :1], integers[:, 1:], slots)
 
@@ -64,9 +64,9 @@ class Shelf(NamedTuple):
         self, add: Callable[[State, Actors], State], state: State, size: int, rounds: int | None
     ) -> State:
         """Add the actors to `state`, `size` at a time."""
-        slots = torch.arange(size, device=self.count.device)[None, None]
+        slots = torch.arange(size, device=self.length.device)[None, None]
         return repeat(
-            lambda now: now[0][:, :, :1] < self.count,
+            lambda now: now[0][:, :, :1] < self.length,
             lambda now: (now[0] + size, add(now[1], self.at(now[0]))),
             (slots, state),
             rounds,
