@@ -109,6 +109,7 @@ def test_a_fused_model_is_measured_as_it_is(cli, scenes, fused_sample):
         (lambda data: data["images"][0].update(file_name="gone.png"), "lists gone.png"),
         (lambda data: data["images"][0].update(width=640, height=480), "was labelled at 640x480"),
         (lambda data: data["annotations"][0].update(image_id=1), "unlisted image"),
+        (lambda data: data["annotations"][0].update(bbox=[np.nan, 0, 1, 1]), "is not finite"),
         (lambda data: data.pop("images"), "is not COCO JSON (it lacks 'images')"),
         (lambda data: data["annotations"].clear(), "labels nothing"),
     ],

@@ -137,8 +137,9 @@ NMSFUSE_DEVICE int scan_every_class(const Image& image, const Gate& gate, const 
   return place.total;
 }
 
+// Left to itself, the compiler spills registers to fit more blocks on a multiprocessor.
 template <bool kEveryClass>
-__global__ void __launch_bounds__(kScanThreads)
+__global__ void __launch_bounds__(kScanThreads, 2)
     scan_kernel(const __grid_constant__ Job job, const __grid_constant__ Workspace workspace) {
   const Image image(job, static_cast<int>(blockIdx.y));
   const Gate gate(image);

@@ -62,12 +62,8 @@ def _from_coco(folder: Path, source: Path, record: Record) -> list[Sample]:
                     f"{source}: annotation {label.get('id')} has an unlisted image or category"
                 )
             if label["category_id"] in classes:
-                x, y, width, height = map(float, label["bbox"])
-                own = {"category_id": classes[label["category_id"]], "bbox": [x, y, width, height]}
-                crowd = {"iscrowd": int(label.get("iscrowd") or 0)}
-                samples[label["image_id"]].labels.append(
-                    {"area": width * height} | label | own | crowd
-                )
+                own = {"category_id": classes[label["category_id"]]}
+                samples[label["image_id"]].labels.append(label | own | _coco_numbers(label))
     except InputError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -76,6 +72,14 @@ def _from_coco(folder: Path, source: Path, record: Record) -> list[Sample]:
             f"{source} is not COCO JSON ({cause}): give that, or a folder of YOLO labels"
         ) from error
     return sorted(samples.values(), key=lambda sample: sample.path)
+
+
+def _coco_numbers(label: Label) -> Label:
+    x, y, width, height = map(float, label["bbox"])
+    area = float(label.get("area") or width * height)
+    if not np.isfinite([x, y, width, height, area]).all():
+        raise ValueError(f"annotation {label.get('id')} has a box or area that is not finite")
+    return {"bbox": [x, y, width, height], "area": area, "iscrowd": int(label.get("iscrowd") or 0)}
 
 
 def _sample(folder: Path, entry: dict[str, Any], source: Path) -> Sample:
