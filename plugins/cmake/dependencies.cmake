@@ -60,6 +60,10 @@ if(BUILD_CUDA)
     endif()
     set(CMAKE_CUDA_ARCHITECTURES "${architectures}" CACHE STRING "CUDA architectures" FORCE)
   endif()
+  if(NMSFUSE_CUDA_INCLUDE_DIR)
+    # From a toolchain file: nvcc names a folder for the target even where there is none.
+    set(CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES "${NMSFUSE_CUDA_INCLUDE_DIR}")
+  endif()
   find_package(CUDAToolkit REQUIRED)
 endif()
 
