@@ -1,5 +1,6 @@
 """Whole detectors: their latency with an NMS, and the time that attaching it takes."""
 
+import statistics
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -11,15 +12,15 @@ MODELS = ("yolov8n", "yolov8n_seg", "yolo11n_pose", "yolo26n_obb", "yolov5n", "y
 
 
 def seconds_to_attach(model: str, target: str) -> str:
-    """In a new process, with every import but torch's."""
+    """The median of three new processes, with every import but torch's."""
     script = f"""
 import sys, time, torch
 start = time.perf_counter()
 import nmsfuse
 nmsfuse.attach(sys.argv[1], target={target!r})
-print(f"{{time.perf_counter() - start:.1f}}")"""
+print(time.perf_counter() - start)"""
     command = [sys.executable, "-c", script, data("models", f"{model}.onnx")]
-    return subprocess.check_output(command, text=True).strip()
+    return f"{statistics.median(float(subprocess.check_output(command)) for _ in range(3)):.1f}"
 
 
 def tables() -> Iterator[Table]:
