@@ -10,6 +10,7 @@ from onnx.reference import ReferenceEvaluator
 
 import nmsfuse
 from nmsfuse.graph import edit
+from nmsfuse.runtime.engines import open_engine
 from nmsfuse.spec import METHODS, Layout, Settings
 from tests.support import toys
 from tests.support.implementations import (
@@ -121,15 +122,25 @@ def test_every_method_keeps_the_distant_box(method, implementation):
     assert found.count == 2 or METHODS[method].decay != "none"
 
 
-def test_a_flat_scene(kept):
+def flat_scene():
     """Tiles alone would need 4,400 rounds here."""
     rng = np.random.default_rng(0)
     corners = np.repeat(np.arange(284_000) % 28 * 100.0, 2).reshape(-1, 2) + rng.uniform(
         0, 1, (284_000, 2)
     )
     scores = np.where(np.arange(284_000) % 28 == 27, 0.3, rng.uniform(0.5, 1, 284_000))
-    found = kept(one_image(np.c_[corners, corners + 50], scores))
-    assert sorted(found.indices % 28) == list(range(28))
+    return one_image(np.c_[corners, corners + 50], scores)
+
+
+def test_a_flat_scene(kept):
+    assert sorted(kept(flat_scene()).indices % 28) == list(range(28))
+
+
+def test_the_graph_for_many_anchors_suits_openvino_and_tensorrt(tmp_path):
+    fused = nmsfuse.export(Settings(), anchors=284_000, classes=1, batch=1, indices=True)
+    outputs = open_engine(fused.model, "openvino")(flat_scene())
+    assert sorted(outputs["det_indices"][0, : outputs["num_dets"][0, 0]] % 28) == list(range(28))
+    assert_builds(fused, tmp_path)
 
 
 def test_weighted_boxes_do_not_depend_on_max_det(kept):

@@ -53,7 +53,8 @@ for name, (config, options, _, _) in {EXPORTS!r}.items():
 PREDICT = """
 import sys, numpy, ultralytics
 for path in sys.argv[2:]:
-    [result] = ultralytics.YOLO(path).predict(sys.argv[1], conf=0.002, max_det=8, rect=False)
+    settings = {"imgsz": 1024 if "obb" in path else 640, "conf": 0.002, "max_det": 8, "rect": False}
+    [result] = ultralytics.YOLO(path).predict(sys.argv[1], **settings)
     parts = [result.boxes or result.obb, result.keypoints, result.masks]
     numpy.savez(path + ".npz", *(part.data.float().numpy() for part in parts if part is not None))
 """
@@ -113,10 +114,10 @@ def test_a_dynamic_model_has_max_det_rows_at_any_size(stock, target, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "parts"), [("detect", 1), ("obb", 1), ("yolov8n_seg", 2), ("yolo11n_pose", 2)]
+    ("name", "parts"), [("detect", 1), ("yolo26n_obb", 1), ("yolov8n_seg", 2), ("yolo11n_pose", 2)]
 )
 def test_a_packed_file_predicts_in_ultralytics_as_the_original_did(stock, real_data, name, parts):
-    """The first two have a stock export's metadata, and the others trained weights."""
+    """The first has a stock export's metadata, and the others trained weights."""
     if name not in EXPORTS:
         shutil.copy(real_data / "models" / f"{name}.onnx", stock)
     nmsfuse.attach(

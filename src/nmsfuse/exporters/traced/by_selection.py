@@ -19,7 +19,9 @@ class _Progress(NamedTuple):
     row: Tensor
 
 
-def by_selection(head: Head, rounds: int | None) -> tuple[Ranking, Tensor | None]:
+def by_selection(
+    head: Head, rounds: int | None, first_row: Tensor
+) -> tuple[Ranking, Tensor | None]:
     """The results, and if unrolled, whether each image's are those of a loop with no limits."""
     recipe = head.recipe
     pool = head.load(None)
@@ -34,7 +36,7 @@ def by_selection(head: Head, rounds: int | None) -> tuple[Ranking, Tensor | None
     def is_open(now: _Progress) -> Tensor:
         return (_flat(now.standings).amax(dim=2, keepdim=True) > DEAD) & (now.row < recipe.max_det)
 
-    start = _Progress(standings, results, head.steps(1))
+    start = _Progress(standings, results, first_row)
     limit = None if rounds is None else min(rounds, recipe.max_det)
     end = repeat(is_open, lambda now: _select(head, pool, now), start, limit)
     if rounds is None:

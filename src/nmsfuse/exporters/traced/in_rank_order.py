@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from nmsfuse.exporters.traced import effects
 from nmsfuse.exporters.traced.by_selection import by_selection
 from nmsfuse.exporters.traced.candidates import Candidates, Head
-from nmsfuse.exporters.traced.control import repeat, replace_if
+from nmsfuse.exporters.traced.control import any_of, repeat
 from nmsfuse.exporters.traced.judging import Verdicts, overlaps_of, settle, tallied
 from nmsfuse.exporters.traced.numbers import DEAD, count_of, pick, sigmoid
 from nmsfuse.exporters.traced.ordering import Ranking, precedes
@@ -49,10 +49,18 @@ class InRankOrder:
         end = repeat(self._goes_on, self._next_tile, self._start(), self.once)
         results = self._results(end)
         if self.may_give_up:
-            results = replace_if(
-                self._is_open(end), lambda: by_selection(self.head, None)[0], results
-            )
+            results = self._selected_if(self._is_open(end), results)
         return results, None if end.settled is None else end.settled & ~self._is_open(end)
+
+    def _selected_if(self, is_open: Tensor, results: Ranking) -> Ranking:
+        """A loop of one round or none, since TensorRT cannot build this loop inside an If. It
+        nests loops by what they read, so the inner one starts from the outer one's counter."""
+        first_row = self.head.steps(1) + (~any_of(is_open)).long()
+        return repeat(
+            lambda now: now[0] == 0,
+            lambda now: (now[0] + 1, by_selection(self.head, None, now[0])[0]),
+            (first_row, results),
+        )[1]
 
     def _start(self) -> _Progress:
         head, recipe = self.head, self.recipe
