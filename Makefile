@@ -3,7 +3,7 @@ PYTHON ?= python3
 MODEL ?= models/sample.onnx
 IMAGE ?= models/sample.png
 
-BIN := $(CURDIR)/.venv/bin
+BIN := .venv/bin
 NATIVE_SOURCES = $(shell find plugins tests/native examples -name '*.h' -o -name '*.c*' ! -name '*.cmake' -type f)
 export TENSORRT_ROOT ?= $(CURDIR)/build/tensorrt-headers
 export MODEL IMAGE
@@ -29,7 +29,7 @@ $(BIN)/pip:
 # The package, editable, with the emulator and every CUDA architecture. Warnings are errors.
 develop: build/tensorrt-headers | $(BIN)/pip
 	"$(BIN)/pip" install -q --group build
-	PATH="$(BIN):$$PATH" pip install -q --no-build-isolation -e ".[cpu,eval,dev]" -Cbuild-dir=build/dev \
+	PATH="$(CURDIR)/$(BIN):$$PATH" pip install -q --no-build-isolation -e ".[cpu,eval,dev]" -Cbuild-dir=build/dev \
 		-Ccmake.define.NMSFUSE_TESTS=ON -Ccmake.define.NMSFUSE_WERROR=ON
 	"$(BIN)/pip" uninstall -qqy openvino-telemetry
 
@@ -51,7 +51,7 @@ builds: wheel sanitize arm ultralytics
 
 sanitize arm wheel: export XSIMD_ROOT ?= $(CURDIR)/build/dev/headers/XSIMD
 sanitize arm wheel: export ONNXRUNTIME_ROOT ?= $(CURDIR)/build/dev/headers/ONNXRUNTIME
-sanitize arm wheel: export PATH := $(BIN):$(PATH)
+sanitize arm wheel: export PATH := $(CURDIR)/$(BIN):$(PATH)
 preset = cmake --preset $(1) -G Ninja --log-level=WARNING >/dev/null && cmake --build build/$(1) -j1 $(2) -- --quiet
 
 sanitize:
