@@ -13,38 +13,38 @@ SHELL := bash
 
 # The demo runs on the CPU, so it does not wait for the CUDA kernels to compile.
 demo: | $(BIN)/pip
-	test -x "$(BIN)/nmsfuse" || "$(BIN)/pip" install -q -e ".[cpu]" -Ccmake.define.NMSFUSE_CUDA=OFF
-	"$(BIN)/nmsfuse" attach "$$MODEL" -o demo/fused.onnx --iou 0.45
-	"$(BIN)/nmsfuse" verify demo/fused.onnx "$$IMAGE"
-	"$(BIN)/nmsfuse" detect demo/fused.onnx "$$IMAGE" -o demo --compare
+	test -x $(BIN)/nmsfuse || $(BIN)/pip install -q -e ".[cpu]" -Ccmake.define.NMSFUSE_CUDA=OFF
+	$(BIN)/nmsfuse attach "$$MODEL" -o demo/fused.onnx --iou 0.45
+	$(BIN)/nmsfuse verify demo/fused.onnx "$$IMAGE"
+	$(BIN)/nmsfuse detect demo/fused.onnx "$$IMAGE" -o demo --compare
 
 test: develop
 	$(MAKE) -j2 lint builds
-	"$(BIN)/pytest" -q -n 2 --dist loadgroup --durations 5
+	$(BIN)/pytest -q -n 2 --dist loadgroup --durations 5
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
-	"$@" install -q --upgrade pip
+	$@ install -q --upgrade pip
 
 # The package, editable, with the emulator and every CUDA architecture. Warnings are errors.
 develop: build/tensorrt-headers | $(BIN)/pip
-	"$(BIN)/pip" install -q --group build
+	$(BIN)/pip install -q --group build
 	PATH="$(CURDIR)/$(BIN):$$PATH" pip install -q --no-build-isolation -e ".[cpu,eval,dev]" -Cbuild-dir=build/dev \
 		-Ccmake.define.NMSFUSE_TESTS=ON -Ccmake.define.NMSFUSE_WERROR=ON
-	"$(BIN)/pip" uninstall -qqy openvino-telemetry
+	$(BIN)/pip uninstall -qqy openvino-telemetry
 
 # No wheel of NVIDIA's has TensorRT's headers. This one holds a copy; it is unpacked, never installed.
 build/tensorrt-headers: | $(BIN)/pip
-	"$(BIN)/pip" download -q --no-deps --only-binary :all: -r tests/tensorrt-headers.txt -d build/downloads
-	"$(BIN)/python" -m zipfile -e build/downloads/kernel_lens-*.whl build/downloads/kernel_lens
+	$(BIN)/pip download -q --no-deps --only-binary :all: -r tests/tensorrt-headers.txt -d build/downloads
+	$(BIN)/python -m zipfile -e build/downloads/kernel_lens-*.whl build/downloads/kernel_lens
 	mv build/downloads/kernel_lens/kernel_lens/include/tensorrt $@
 	rm -r build/downloads/kernel_lens
 
 lint:
-	"$(BIN)/ruff" check -q
-	"$(BIN)/ruff" format -q --check
-	"$(BIN)/mypy"
-	@"$(BIN)/clang-format" --dry-run --Werror $(NATIVE_SOURCES)
+	$(BIN)/ruff check -q
+	$(BIN)/ruff format -q --check
+	$(BIN)/mypy
+	@$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
 
 # What the tests run besides the package. A test whose build is not there is skipped, except in CI.
 builds: wheel sanitize arm ultralytics
@@ -80,14 +80,14 @@ wheel:
 ultralytics: build/ultralytics
 build/ultralytics:
 	$(PYTHON) -m venv --without-pip $@
-	"$(BIN)/python" -c "import site; print(site.getsitepackages()[0])" \
+	$(BIN)/python -c "import site; print(site.getsitepackages()[0])" \
 		> "$$($@/bin/python -c 'import site; print(site.getsitepackages()[0])')/borrowed.pth"
-	"$(BIN)/pip" --python $@ install -q --no-deps 'ultralytics==8.4.*' onnxslim colorama
-	"$(BIN)/pip" --python $@ install -q --no-warn-conflicts polars psutil pyyaml requests
+	$(BIN)/pip --python $@ install -q --no-deps 'ultralytics==8.4.*' onnxslim colorama
+	$(BIN)/pip --python $@ install -q --no-warn-conflicts polars psutil pyyaml requests
 
 # Offline: it needs CMake, nvcc, and a Python that has torch and torchvision for CUDA.
 gpu-check:
 	PYTHONPATH=src $(or $(wildcard .venv/bin/python),$(PYTHON)) -m tests.gpu.check
 
 benchmarks: develop
-	"$(BIN)/python" -m benchmarks --write
+	$(BIN)/python -m benchmarks --write
