@@ -137,9 +137,15 @@ def test_a_flat_scene(kept):
 
 
 def test_the_graph_for_many_anchors_suits_openvino_and_tensorrt(tmp_path):
-    fused = nmsfuse.export(Settings(), anchors=284_000, classes=1, batch=1, indices=True)
-    outputs = open_engine(fused.model, "openvino")(flat_scene())
-    assert sorted(outputs["det_indices"][0, : outputs["num_dets"][0, 0]] % 28) == list(range(28))
+    fused = nmsfuse.export(Settings(), anchors=284_000, classes=1, indices=True)
+    run, flat = open_engine(fused.model, "openvino"), flat_scene()
+    # With 28 candidates, or none, the graph does not fall back on selection.
+    for candidates in (28, 284_000, 0):
+        outputs = run(
+            flat | {"scores": flat["scores"] * (np.arange(284_000) < candidates)[:, None]}
+        )
+        found = outputs["det_indices"][0, : outputs["num_dets"][0, 0]]
+        assert sorted(found % 28) == list(range(min(candidates, 28)))
     assert_builds(fused, tmp_path)
 
 

@@ -55,12 +55,19 @@ class InRankOrder:
     def _selected_if(self, is_open: Tensor, results: Ranking) -> Ranking:
         """A loop of one round or none, since TensorRT cannot build this loop inside an If. It
         nests loops by what they read, so the inner one starts from the outer one's counter."""
+
+        def select(now: tuple[Tensor, Ranking]) -> tuple[Tensor, Ranking]:
+            row, old = now
+            new = by_selection(self.head, None, row)[0]
+            # OpenVINO loses the first value of a state that the body does not read.
+            return row + 1, Ranking(
+                torch.where(row == 0, new.scores, old.scores),
+                torch.where(row == 0, new.ids, old.ids),
+                torch.where(row == 0, new.boxes, old.boxes),
+            )
+
         first_row = self.head.steps(1) + (~any_of(is_open)).long()
-        return repeat(
-            lambda now: now[0] == 0,
-            lambda now: (now[0] + 1, by_selection(self.head, None, now[0])[0]),
-            (first_row, results),
-        )[1]
+        return repeat(lambda now: now[0] == 0, select, (first_row, results))[1]
 
     def _start(self) -> _Progress:
         head, recipe = self.head, self.recipe
