@@ -15,6 +15,7 @@ from nmsfuse.spec import METHODS, Layout, Settings
 from tests.support import toys
 from tests.support.implementations import (
     detections,
+    emulator,
     first_image,
     in_emulator,
     on_cpu,
@@ -229,6 +230,15 @@ def test_rows_of_an_nms_free_model_lose_their_duplicates(target):
     np.testing.assert_array_equal(
         toys.run(fused, head=rows)["output0"][0, :3], [*rows[0, ::2][:2], [0] * 6]
     )
+
+
+@pytest.mark.parametrize("classes", [1, 80])
+def test_more_classes_cost_no_more_launches(classes):
+    scores = np.eye(classes)[np.arange(100) % classes] * 0.9
+    tensors = one_image([square(20 * i) for i in range(100)], scores)
+    launches = emulator().kernels.library.emulator_launches
+    before = launches()
+    assert (detections(in_emulator, tensors).count, launches() - before) == (100, 2)
 
 
 def test_the_cuda_kernel_keeps_nothing_between_calls():

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -50,9 +51,9 @@ def microseconds(call, repeats=30):
     return float(np.median(times[3:]))
 
 
-def in_graph(kernels, recipe, batches):
+def in_graph(kernels, recipe, batches, layout=HEAD):
     """Each replay goes through all batches, so that none is timed from a warm cache alone."""
-    node, graph = cuda.Node(kernels, recipe, HEAD, "cuda"), torch.cuda.CUDAGraph()
+    node, graph = cuda.Node(kernels, recipe, layout, "cuda"), torch.cuda.CUDAGraph()
     node.run([batches[0]])
     with torch.cuda.graph(graph):
         for batch in batches:
@@ -102,6 +103,13 @@ def rows(path):
         )
         name = "torchvision" if is_greedy else "tensor-only form"
         yield label, f"{in_graph(kernels, recipe, batches):.1f} us; {name} {theirs:.0f} us"
+
+    # The same candidates as one class: all that it saves should be the scan.
+    one_class = torch.cat([on_device[:, :4], on_device[:, 4:].amax(dim=1, keepdim=True)], dim=1)
+    time = in_graph(
+        kernels, Settings(iou=0.7).recipe(1), one_class.split(1), replace(HEAD, classes=1)
+    )
+    yield "batch 1, score 0.25, one class", f"{time:.1f} us"
 
     boxes, scores = (torch.from_numpy(array).cuda() for array in crowd(100_000, 0))
     calls = (
