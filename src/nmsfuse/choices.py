@@ -12,6 +12,11 @@ Backend = Literal["onnxruntime", "tensorrt"]
 Objective = Literal["ap", "f1"]
 
 
+def targets_for(engine: Engine) -> list[Target]:
+    """Those that the engine can run, with the fastest last."""
+    return ["onnx"] if engine == "openvino" else ["onnx", "plugin"]
+
+
 def check_choice(name: str, value: object, choices: Any) -> None:
     """`choices` is a Literal."""
     if value not in get_args(choices):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from nmsfuse.accuracy.labels import Label, Sample, most_of_a_class, read_labels
-from nmsfuse.choices import Engine
+from nmsfuse.choices import Engine, targets_for
 from nmsfuse.errors import require
 from nmsfuse.files import PathLike
 from nmsfuse.runtime.attach import attach
@@ -49,7 +49,7 @@ def evaluate(
     if read_record(load_model(model).proto) and not options and not nms.given():
         fused = load_fused(model)
     else:
-        target = "onnx" if engine == "openvino" else "plugin"
+        target = targets_for(engine)[-1]
         fused = attach(model, nms.over(FOR_AP), **{"target": target, **options})
     samples = read_labels(images, annotations, fused.record)
     kinds = _kinds(fused, samples)

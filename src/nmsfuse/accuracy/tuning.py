@@ -14,7 +14,7 @@ from nmsfuse.accuracy.grid import settings_to_try
 from nmsfuse.accuracy.labels import Sample, read_labels
 from nmsfuse.accuracy.matching import Scoreboard, Truth, match
 from nmsfuse.arrays import Array
-from nmsfuse.choices import Engine, Objective, check_choice
+from nmsfuse.choices import Engine, Objective, check_choice, targets_for
 from nmsfuse.errors import InputError
 from nmsfuse.files import PathLike
 from nmsfuse.runtime.attach import attach
@@ -87,7 +87,7 @@ def tune(
     fixed = (nms or Settings()).over(FOR_AP if objective == "ap" else Settings())
     if fixed.method not in (None, "cluster", "greedy"):
         raise InputError("tune chooses the method, against greedy NMS: leave the method out")
-    fused = attach(model, fixed, target="onnx" if engine == "openvino" else "plugin", **options)
+    fused = attach(model, fixed, target=targets_for(engine)[-1], **options)
     record = fused.record
     samples = read_labels(images, annotations, record)
     if len(samples) < _LEAST_PICTURES:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from nmsfuse.errors import InputError
 from nmsfuse.exporters.traced import TracedNMS
 from nmsfuse.spec import Layout, Settings
-from nmsfuse.spec.plain import plain_layout
+from nmsfuse.spec.plain import plain_inputs, plain_layout
 
 
 class NMSModule(nn.Module):
@@ -41,14 +41,7 @@ class NMSModule(nn.Module):
         variances: Tensor | None = None,
     ) -> tuple[Tensor, ...]:
         """Count [B,1], boxes [B,K,4], scores, classes and indices [B,K], as in `Detections`."""
-        given = {
-            "boxes": boxes,
-            "scores": scores,
-            "quality": quality,
-            "density": density,
-            "variances": variances,
-        }
-        tensors = {name: tensor for name, tensor in given.items() if tensor is not None}
+        tensors = plain_inputs(boxes, scores, quality, density, variances)
         recipe, layout = self.traced.recipe, self.traced.layout
         if torch.compiler.is_compiling():
             # A loop cannot close over two views of one tensor. The copies export as none.

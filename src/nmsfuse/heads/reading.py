@@ -19,7 +19,7 @@ def read_head(name: str, description: Description, evidence: Evidence, others: A
     found = find_channels(description, evidence, others)
     tensors = evidence.outputs | others
     layout = _layout(description, found, evidence)
-    sizes = [level.scores.anchors(tensors[level.scores.tensor].shape) for level in layout.levels]
+    sizes = layout.level_sizes(tensors)
     if description.variances and not description.anchors:
         raise MisfitError("its deltas need anchors: give a .npy file or a tensor with --anchors")
     keypoints = masks = None

@@ -25,7 +25,7 @@ class ImageReader:
 
     def __init__(self, layout: Layout, tensors: Mapping[str, Tensor], index: int) -> None:
         self.layout, self._tensors, self._index = layout, tensors, index
-        self._sizes = [v.scores.anchors(tensors[v.scores.tensor].shape) for v in layout.levels]
+        self._sizes = layout.level_sizes(tensors)
         self.anchors = sum(self._sizes)
 
     def of_levels(self, role: str, channels: int | None) -> Tensor:

@@ -145,7 +145,7 @@ def _with_predictions(detector: Detector, named: Mapping[str, str]) -> Detector:
         tensors = probe(
             detector.model, detector.frame, [*head.tensors, *named.values()], head.preprocess
         )
-        anchors = _anchors(head, tensors)
+        anchors = sum(head.layout.level_sizes(tensors))
         for role, name in named.items():
             width, shape = 4 if role == "variances" else 1, tensors[name].shape[1:]
             if shape not in ((anchors, width), (width, anchors), (anchors,) * (width == 1)):
@@ -157,9 +157,6 @@ def _with_predictions(detector: Detector, named: Mapping[str, str]) -> Detector:
     return replace(detector, head=replace(head, layout=replace(head.layout, **fields)))
 
 
-def _anchors(head: Head, tensors: Arrays) -> int:
-    return sum(v.scores.anchors(tensors[v.scores.tensor].shape) for v in head.layout.levels)
-
-
 def _check_sizes(head: Head, tensors: Arrays) -> None:
-    limits.check_sizes(len(tensors[head.tensors[0]]), _anchors(head, tensors), head.layout.classes)
+    anchors = sum(head.layout.level_sizes(tensors))
+    limits.check_sizes(len(tensors[head.tensors[0]]), anchors, head.layout.classes)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from nmsfuse.choices import Engine, Target
+from nmsfuse.choices import Engine, targets_for
 from nmsfuse.errors import InputError
 from nmsfuse.files import PathLike
 from nmsfuse.graph.tensors import inputs_of
@@ -65,7 +65,7 @@ def bench(
     if runs < 1 or threads < 0:
         raise InputError("runs must be at least 1, and threads at least 0")
     pictures = [read_picture(path) for path in find_pictures(images)[:_MOST_PICTURES]]
-    targets: list[Target] = ["onnx"] if engine == "openvino" else ["onnx", "plugin"]
+    targets = targets_for(engine)
     fused = {target: attach(model, nms, target=target, **options) for target in targets}
     record = fused["onnx"].record
     bare = load_model(model)

@@ -22,7 +22,7 @@ def crowded(recipe: Recipe, layout: Layout, like: Arrays, seed: int = 0) -> Arra
     tensors = {name: np.array(like[name], order="C") for name in layout.inputs}
     for name in dict.fromkeys(field.tensor for field in layout.fields):
         tensors[name][...] = rng.uniform(0.2, 1, tensors[name].shape[1:])
-    sizes = [level.scores.anchors(like[level.scores.tensor].shape) for level in layout.levels]
+    sizes = layout.level_sizes(like)
     anchors = rng.permutation(sum(sizes))[:_MOST_BOXES]
     has_own_priors = bool(layout.priors) and len(like[str(layout.priors)]) == sum(sizes)
     for image in range(len(tensors[layout.inputs[0]])):

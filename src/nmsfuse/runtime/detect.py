@@ -75,8 +75,7 @@ class Predictor:
         """All that the NMS had to choose from. Needs `with_candidates`."""
         record = self.record
         recipe, layout = record.recipe, replace(record.layout, iou_threshold=None)
-        levels = [level.scores for level in layout.levels]
-        anchors = sum(field.anchors(run[field.tensor].shape) for field in levels)
+        anchors = sum(layout.level_sizes(run))
         most = min(anchors * (layout.score_channels if recipe.multi_label else 1), MAX_DET)
         keep_all = Recipe(
             recipe.geometry, score=recipe.score, iou=1, max_det=most, top_k=recipe.top_k,

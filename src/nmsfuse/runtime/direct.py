@@ -11,7 +11,7 @@ from nmsfuse.errors import InputError, require
 from nmsfuse.runtime.kernels import CpuKernel
 from nmsfuse.runtime.lists import is_tensor
 from nmsfuse.spec import Detections, Layout, Recipe, Settings
-from nmsfuse.spec.plain import plain_layout
+from nmsfuse.spec.plain import plain_inputs, plain_layout
 
 
 @dataclass(frozen=True)
@@ -38,19 +38,9 @@ class NMS(Settings):
         read in place; other types are computed as float32. For one image, leave B out, and C too
         if it is 1: the results then have no batch axis and no spare rows.
         """
-        given = {
-            "boxes": boxes,
-            "scores": scores,
-            "quality": quality,
-            "density": density,
-            "variances": variances,
-        }
+        given = plain_inputs(boxes, scores, quality, density, variances)
         as_tensors = is_tensor(scores)
-        inputs = {
-            name: _readable(value, scores, as_tensors)
-            for name, value in given.items()
-            if value is not None
-        }
+        inputs = {name: _readable(value, scores, as_tensors) for name, value in given.items()}
         rank = inputs["scores"].ndim
         if rank not in (1, 2, 3):
             raise InputError(

@@ -1,7 +1,7 @@
 """Where scores and boxes lie in a detector's raw tensors, and how they are coded."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -93,6 +93,10 @@ class Layout:
     @property
     def score_channels(self) -> int:
         return 1 if self.labels else self.classes
+
+    def level_sizes(self, tensors: Mapping[str, Any]) -> list[int]:
+        """The anchors of each level, from anything that has the tensors' shapes."""
+        return [v.scores.anchors(tensors[v.scores.tensor].shape) for v in self.levels]
 
     def box_channels(self, width: int) -> int:
         """How many raw values a box of `width` decoded ones has in its level's tensor."""

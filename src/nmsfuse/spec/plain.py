@@ -1,11 +1,21 @@
 """The plain form of an NMS's inputs: boxes, scores and any extra predictions, each on its own."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from nmsfuse.errors import InputError
 from nmsfuse.spec import limits
 from nmsfuse.spec.layout import Layout
 from nmsfuse.spec.recipe import BOX_WIDTH, Recipe
+
+
+def plain_inputs(
+    boxes: Any, scores: Any, quality: Any, density: Any, variances: Any
+) -> dict[str, Any]:
+    """Those that are given, under the names and in the order of the layout's inputs."""
+    names = ("boxes", "scores", "quality", "density", "variances")
+    given = zip(names, (boxes, scores, quality, density, variances), strict=True)
+    return {name: value for name, value in given if value is not None}
 
 
 def plain_layout(recipe: Recipe, shapes: Mapping[str, Sequence[int]]) -> Layout:
