@@ -23,13 +23,15 @@ function(add_simd_loops name)
   target_link_libraries(nmsfuse_simd_${name} PRIVATE nmsfuse_flags)
   target_include_directories(nmsfuse_simd_${name} SYSTEM PRIVATE "${XSIMD_INCLUDE_DIR}")
   target_compile_definitions(nmsfuse_simd_${name} PRIVATE NMSFUSE_SIMD=simd_${name})
-  target_compile_options(nmsfuse_simd_${name} PRIVATE ${ARGN})
+  # Without this GCC leaves a loop that compares floats scalar.
+  target_compile_options(nmsfuse_simd_${name} PRIVATE ${ARGN}
+    $<$<CXX_COMPILER_ID:GNU>:-fno-trapping-math>)
   target_sources(nmsfuse_cpu PRIVATE $<TARGET_OBJECTS:nmsfuse_simd_${name}>)
 endfunction()
 
 if(XSIMD_INCLUDE_DIR)
   add_library(nmsfuse_cpu STATIC cpu/forest.cpp cpu/list_nms.cpp cpu/nms.cpp cpu/ranked_keys.cpp
-    cpu/scan.cpp cpu/simd_choice.cpp)
+    cpu/scan.cpp cpu/simd_choice.cpp cpu/tiling.cpp)
   target_link_libraries(nmsfuse_cpu PUBLIC nmsfuse_core)
   target_include_directories(nmsfuse_cpu SYSTEM PRIVATE "${XSIMD_INCLUDE_DIR}")
   add_simd_loops(baseline)
@@ -39,7 +41,7 @@ if(XSIMD_INCLUDE_DIR)
   elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     add_simd_loops(avx2 -mavx2 -mf16c)
     # GCC 12 warns about its own AVX-512 headers.
-    add_simd_loops(avx512 -mavx512f -mavx512cd -mavx512dq -mf16c
+    add_simd_loops(avx512 -mavx512f -mavx512cd -mavx512dq -mavx512bw -mavx512vl -mf16c
       "$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized;-Wno-uninitialized>")
   endif()
 endif()

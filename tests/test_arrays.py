@@ -16,7 +16,7 @@ import nmsfuse
 from benchmarks.scenes import SCENES, crowd
 from nmsfuse import NMS, InputError
 from tests.support.implementations import detections, emulator, in_reference
-from tests.support.scenes import CHAIN, hard_scene, one_image, square
+from tests.support.scenes import AWKWARD_LAYOUTS, CHAIN, hard_scene, one_image, square
 
 
 def in_torchvision(boxes, scores, iou):
@@ -42,6 +42,41 @@ def test_the_spatial_index_is_exact(scene, iou):
     assert in_emulated_cuda(boxes, scores, iou, order=int(iou * 4)) == in_torchvision(
         boxes, scores, iou
     )
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("layout", AWKWARD_LAYOUTS)
+def test_layouts_that_no_one_grid_fits(layout, dtype):
+    rng = np.random.default_rng(0)
+    centers, sides = AWKWARD_LAYOUTS[layout](rng, 3000)
+    boxes = np.hstack([centers - sides / 2, centers + sides / 2]).astype(dtype)
+    scores = rng.permutation(len(boxes)).astype(dtype)
+    for iou in (0, 0.5, 0.875):
+        assert nmsfuse.nms(boxes, scores, iou).tolist() == in_torchvision(boxes, scores, iou)
+
+
+def test_a_list_too_long_for_one_pass():
+    """Islands that do not touch, so that torchvision can take them one at a time."""
+    rng, size = np.random.default_rng(0), 1000
+    islands = [crowd(size, i, each=4)[0] + 2000 * np.float32(divmod(i, 12) * 2) for i in range(140)]
+    boxes = np.concatenate(islands)
+    scores = rng.permutation(len(boxes)).astype(np.float32)
+    expected = [
+        i * size + position
+        for i, island in enumerate(islands)
+        for position in in_torchvision(island, scores[i * size : (i + 1) * size], 0.5)
+    ]
+    order = rng.permutation(len(boxes))
+    kept = order[nmsfuse.nms(boxes[order], scores[order], 0.5)]
+    assert kept.tolist() == sorted(expected, key=lambda position: -scores[position])
+
+
+@pytest.mark.parametrize(("box", "iou"), [([0, 0, 0, 0], 0.5), ([0, 0, 9, 9], 1)])
+def test_boxes_that_cannot_be_suppressed_do_not_meet_in_pairs(box, iou):
+    """Meeting them would take many minutes."""
+    size = 3_000_000
+    kept = nmsfuse.nms(np.tile(np.float32(box), (size, 1)), np.zeros(size, np.float32), iou)
+    np.testing.assert_array_equal(kept, np.arange(size))
 
 
 def test_the_cuda_tree_at_its_full_depth():
@@ -84,6 +119,23 @@ def test_float64_is_computed_as_float64():
         assert nmsfuse.nms(boxes + origin, scores, 0.5).tolist() == [1]
         assert nmsfuse.nms(boxes + origin, -scores, 0.5).tolist() == [0, 2]
         assert in_emulated_cuda(boxes + origin, -scores, 0.5) == [0, 2]
+
+
+@pytest.mark.parametrize("size", [1, 40, 700])
+def test_junk_in_arrays_that_are_read_in_place(size):
+    boxes, scores = crowd(size, 0)
+    boxes[::7, 2], boxes[3::11, 1], scores[5::13], scores[6::17] = np.nan, -np.inf, np.inf, np.nan
+    [clean] = np.nonzero(np.isfinite(boxes).all(1) & np.isfinite(scores))
+    expected = clean[in_torchvision(boxes[clean], scores[clean], 0.5)].tolist()
+    boxes[::2] = boxes[::2][:, [2, 1, 0, 3]]
+    unaligned = np.frombuffer(b"0" + boxes.tobytes(), np.float32, offset=1).reshape(-1, 4)
+    for form in (boxes, unaligned):
+        assert nmsfuse.nms(form, scores, 0.5).tolist() == expected
+
+
+def test_a_climb_as_long_as_the_list():
+    boxes, scores = SCENES["one chain"](5001, 0)
+    assert nmsfuse.nms(boxes, -scores, 0.5).tolist() == list(range(5000, -1, -2))
 
 
 def packed_rows():

@@ -1,7 +1,7 @@
 // A plain list of boxes with one score each, as torchvision's nms takes it.
 #pragma once
 
-#include "core/recipe.h"
+#include "core/shapes.h"
 
 namespace nmsfuse {
 
@@ -31,6 +31,20 @@ struct BoxList {
   NMSFUSE_INLINE bool read(int index, Shape<Real>& shape) const {
     const Real* row = boxes.row<Real>(index);
     return shape.read(geometry, [&](int i) { return row[i * boxes.column_stride]; });
+  }
+
+  NMSFUSE_INLINE double score(int index) const {
+    return scores.is_double ? *scores.row<double>(index) : *scores.row<float>(index);
+  }
+
+  NMSFUSE_INLINE bool ranks_above(int a, int b) const {
+    return score(a) != score(b) ? score(a) > score(b) : a < b;
+  }
+
+  // If not, it suppresses nothing either. Searching would meet each pair of a list's empty padding.
+  template <template <class> class Shape, class Real>
+  NMSFUSE_INLINE bool can_be_suppressed(const Shape<Real>& shape) const {
+    return has_area(shape) && static_cast<Real>(iou) < 1;
   }
 
   NMSFUSE_INLINE int64_t group(int index) const {

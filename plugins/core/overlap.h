@@ -6,10 +6,31 @@
 namespace nmsfuse {
 
 template <class Real>
+struct Point {
+  Real x, y;
+};
+
+// These three take vectors of numbers too.
+template <class Real>
 NMSFUSE_INLINE Real share(const Recipe& recipe, Real shared, Real size_a, Real size_b) {
   const bool of_smaller = recipe.overlap == Overlap::kIos;
   const Real whole = of_smaller ? lesser(size_a, size_b) : size_a + size_b - shared;
   return clamped<Real>(ratio(shared, whole), 0, 1);
+}
+
+template <class Real>
+NMSFUSE_INLINE Real area(const Recipe& recipe, const Upright<Real>& box) {
+  const Real one(recipe.extra_pixel());
+  return (box.x2 - box.x1 + one) * (box.y2 - box.y1 + one);
+}
+
+// The width and height that two boxes share. One is zero or less if they are apart.
+template <class Real>
+NMSFUSE_INLINE Point<Real> shared_sides(const Recipe& recipe, const Upright<Real>& a,
+                                        const Upright<Real>& b) {
+  const Real one(recipe.extra_pixel());
+  return {lesser(a.x2, b.x2) - greater(a.x1, b.x1) + one,
+          lesser(a.y2, b.y2) - greater(a.y1, b.y1) + one};
 }
 
 template <class Real>
@@ -37,20 +58,12 @@ NMSFUSE_INLINE float proximity(const Box& a, const Box& b) {
 
 template <class Real>
 NMSFUSE_INLINE Real overlap(const Recipe& recipe, const Upright<Real>& a, const Upright<Real>& b) {
-  const Real one = recipe.plus_one;
-  const Real width = lesser(a.x2, b.x2) - greater(a.x1, b.x1) + one;
-  const Real height = lesser(a.y2, b.y2) - greater(a.y1, b.y1) + one;
-  if (width <= 0 || height <= 0) return 0;
-  const Real value = share(recipe, width * height, (a.x2 - a.x1 + one) * (a.y2 - a.y1 + one),
-                           (b.x2 - b.x1 + one) * (b.y2 - b.y1 + one));
+  const Point<Real> sides = shared_sides(recipe, a, b);
+  if (sides.x <= 0 || sides.y <= 0) return 0;
+  const Real value = share(recipe, sides.x * sides.y, area(recipe, a), area(recipe, b));
   if (recipe.overlap != Overlap::kDiou) return value;
   return greater<Real>(value - distance_term(recipe, a, b), 0);
 }
-
-template <class Real>
-struct Point {
-  Real x, y;
-};
 
 // `b`'s centre, and the direction of its width, in `a`'s own axes.
 template <class Real>
@@ -89,17 +102,17 @@ NMSFUSE_INLINE Real intersection(const Rotated<Real>& a, const Rotated<Real>& b)
     return Point<Real>{center.x + (p * along.x + q * across.x),
                        center.y + (p * along.y + q * across.y)};
   };
-  Real area = 0, swept = 0;
+  Real sum = 0, swept = 0;
   const auto add = [&](Point<Real> from, Point<Real> to) {
     const Real part = clamped_sweep(from, to, half);
-    area += part, swept += std::abs(part);
+    sum += part, swept += std::abs(part);
   };
   add(corner(-1, -1), corner(1, -1));
   add(corner(1, -1), corner(1, 1));
   add(corner(1, 1), corner(-1, 1));
   add(corner(-1, 1), corner(-1, -1));
   // The parts of disjoint boxes cancel only up to rounding, which must not count as touching.
-  return area > swept * Real(1e-6) ? area : 0;
+  return sum > swept * Real(1e-6) ? sum : 0;
 }
 
 // One minus the Hellinger distance between the boxes' Gaussians. In the boxes' own axes every

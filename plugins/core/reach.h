@@ -46,6 +46,9 @@ class Reacher {
     return narrow<Real>(box.x - dx, box.y - dy, box.x + dx, box.y + dy);
   }
 
+  // An upright box's reach is this much of its width and height.
+  NMSFUSE_INLINE float share_of_side() const { return 1 - 2 * inset_; }
+
  private:
   static constexpr float kSlack = 0.999f;
 

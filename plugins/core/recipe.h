@@ -38,6 +38,9 @@ struct Recipe {
   float proximity = 0.5f;
   bool include_top = false;
 
+  // Minus zero is the zero that a compiler may leave out of a sum.
+  NMSFUSE_INLINE float extra_pixel() const { return plus_one ? 1 : -0.0f; }
+
   NMSFUSE_INLINE bool decays() const { return decay != Decay::kNone; }
 
   // Detections come out in the order in which their candidates are visited.

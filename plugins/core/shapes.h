@@ -57,6 +57,16 @@ struct Rotated {
   }
 };
 
+template <class Real>
+NMSFUSE_INLINE bool has_area(const Upright<Real>& box) {
+  return box.x1 < box.x2 && box.y1 < box.y2;
+}
+
+template <class Real>
+NMSFUSE_INLINE bool has_area(const Rotated<Real>& box) {
+  return box.width > 0 && box.height > 0;
+}
+
 using Box = Upright<float>;
 using RotatedBox = Rotated<float>;
 

@@ -29,7 +29,11 @@ NMSFUSE_INLINE int highest_bit(uint64_t bits) {
 #endif
 }
 
-// The address need not be valid.
+NMSFUSE_INLINE uint32_t first_lanes(int count) {
+  return static_cast<uint32_t>((uint64_t{1} << count) - 1);
+}
+
+// The address need not be valid. GCC drops a call that only prefetches, unless it is inlined.
 NMSFUSE_INLINE void prefetch([[maybe_unused]] const void* base,
                              [[maybe_unused]] int64_t bytes = 0) {
 #ifndef _MSC_VER

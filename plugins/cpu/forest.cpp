@@ -7,18 +7,13 @@
 namespace nmsfuse::cpu {
 
 Reach Forest::Node::bounds() const {
-  Reach all = reach(0);
-  for (int i = 1; i < count; ++i) all = enclosing(all, reach(i));
+  Reach all = reaches[0];
+  for (int i = 1; i < count; ++i) all = enclosing(all, reaches[i]);
   return all;
 }
 
-void Forest::Node::set(int i, const Reach& reach) {
-  reaches.x1[i] = reach.x1, reaches.y1[i] = reach.y1;
-  reaches.x2[i] = reach.x2, reaches.y2[i] = reach.y2;
-}
-
 void Forest::Node::append(const Reach& reach, int child) {
-  set(count, reach);
+  reaches.set(count, reach);
   children[count++] = child;
 }
 
@@ -49,9 +44,9 @@ void Forest::split_child(int parent, int entry) {
     for (int j = 0; j < kFanOut; ++j) {
       place += (widest[j] < widest[i]) | ((widest[j] == widest[i]) & (j < i));
     }
-    nodes_[place < kFanOut / 2 ? first : second].append(full.reach(i), full.children[i]);
+    nodes_[place < kFanOut / 2 ? first : second].append(full.reaches[i], full.children[i]);
   }
-  nodes_[parent].set(entry, nodes_[first].bounds());
+  nodes_[parent].reaches.set(entry, nodes_[first].bounds());
   nodes_[parent].append(nodes_[second].bounds(), second);
 }
 
@@ -78,7 +73,7 @@ void Forest::insert(int group, const Reach& reach, int item) {
       if (again == nodes_[position].count - 1) entry = again;
     }
     Node& node = nodes_[position];
-    node.set(entry, enclosing(node.reach(entry), reach));
+    node.reaches.set(entry, enclosing(node.reaches[entry], reach));
     position = node.children[entry];
   }
   nodes_[position].append(reach, item);

@@ -30,23 +30,19 @@ class Forest {
   static constexpr int kNone = -1;
 
   struct Node {
-    ReachBlock reaches;
+    BoxBlock reaches;
     int children[kFanOut];  // nodes, or a leaf's items
     int count;
     bool is_leaf;
 
-    Reach reach(int i) const {
-      return {reaches.x1[i], reaches.y1[i], reaches.x2[i], reaches.y2[i]};
-    }
     Reach bounds() const;
-    void set(int i, const Reach& reach);
     void append(const Reach& reach, int child);
   };
 
   template <class Visit>
   bool search(int position, const Reach& reach, Visit& visit) const {
     const Node& node = nodes_[position];
-    const uint64_t in_use = (uint64_t{1} << node.count) - 1;
+    const uint32_t in_use = first_lanes(node.count);
     for (uint64_t bits = simd_->touching(node.reaches, reach) & in_use; bits; bits &= bits - 1) {
       const int child = node.children[lowest_bit(bits)];
       if (node.is_leaf ? visit(child) : search(child, reach, visit)) return true;

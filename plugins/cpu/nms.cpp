@@ -18,6 +18,8 @@ struct Buffers {
   InRankOrder<Shape> in_rank_order;
   BySelection<Shape> by_selection;
   Relocation relocation;
+
+  size_t size() const { return keys.size(); }
 };
 
 template <class Shape>

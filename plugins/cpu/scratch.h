@@ -12,7 +12,7 @@ class Scratch {
   Scratch() : buffers_(of_this_thread()) {}
   Scratch(const Scratch&) = delete;
   ~Scratch() {
-    if (buffers_.keys.size() > kLargeJob) buffers_ = Buffers();
+    if (buffers_.size() > kLargeJob) buffers_ = Buffers();
   }
 
   Buffers& operator*() { return buffers_; }

@@ -1,17 +1,13 @@
-// The vector loops. They only find what is worth a look; exact arithmetic stays in the core.
+// The vector loops. Whatever decides a result is the core's own arithmetic.
 #pragma once
 
 #include <cstdint>
 
 #include "core/reach.h"
+#include "cpu/box_block.h"
+#include "cpu/grid.h"
 
 namespace nmsfuse::cpu {
-
-constexpr int kFanOut = 32;
-
-struct alignas(64) ReachBlock {
-  float x1[kFanOut], y1[kFanOut], x2[kFanOut], y2[kFanOut];
-};
 
 struct Simd {
   const char* name;
@@ -33,10 +29,24 @@ struct Simd {
   void (*widen)(const Half* halves, int count, float* values);
 
   // A bit for each entry that touches `reach`.
-  uint32_t (*touching)(const ReachBlock& block, const Reach& reach);
+  uint32_t (*touching)(const BoxBlock& block, const Reach& reach);
 
   // The one of the first `count` entries that `reach` would enlarge least.
-  int (*closest)(const ReachBlock& block, int count, const Reach& reach);
+  int (*closest)(const BoxBlock& block, int count, const Reach& reach);
+
+  void (*locate)(const Box* boxes, int count, const Grid& grid, uint16_t* cells);
+
+  // Turns memory that holds `count` boxes, one after another, into a block with corners in order.
+  // Returns a bit for each finite box with a finite score, and sets the bounds of their reaches.
+  uint32_t (*pack)(BoxBlock& block, const float* scores, int count, const Reacher& reacher,
+                   Reach& bounds);
+
+  // A bit for each box whose IoU with `box` is above `limit`.
+  uint32_t (*overlapping)(const BoxBlock& block, const Box& box, float limit);
+
+  // These two read one block's scores.
+  uint32_t (*at_least)(const float* scores, float least);
+  int (*best_lane)(const float* scores, uint32_t lanes);
 };
 
 // What this processor can run, fastest first, ending in null.

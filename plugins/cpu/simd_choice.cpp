@@ -13,7 +13,7 @@ const Simd* const* available_simd() {
     auto next = found.begin();
 #if XSIMD_WITH_SSE2
     const auto processor = xsimd::available_architectures();
-    if (processor.avx512dq) *next++ = &simd_avx512;
+    if (processor.avx512bw) *next++ = &simd_avx512;
     if (processor.avx2) *next++ = &simd_avx2;
 #endif
     *next = &simd_baseline;

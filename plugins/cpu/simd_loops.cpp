@@ -1,139 +1,9 @@
 // Compiled once for each instruction set, as the table named by NMSFUSE_SIMD. Call nothing here
 // that is not inlined: the linker could hand this copy of it to a processor that cannot run it.
-#include <xsimd/xsimd.hpp>
-
-#include "cpu/bits.h"
-#include "cpu/simd.h"
+#include "cpu/box_loops.h"
+#include "cpu/score_loops.h"
 
 namespace nmsfuse::cpu {
-namespace {
-
-using Floats = xsimd::batch<float>;
-constexpr int kLanes = static_cast<int>(Floats::size);
-
-NMSFUSE_INLINE Floats load(const float* values) { return Floats::load_unaligned(values); }
-
-// Where `next` is NaN this is `best`, or on Arm NaN. So NaN never hides a larger value, provided
-// that the result is tested with `all(result <= limit)`.
-NMSFUSE_INLINE Floats raised(Floats best, Floats next) { return xsimd::max(best, next); }
-
-NMSFUSE_INLINE bool none_of_four_above(const float* values, Floats floors) {
-  // The processor's own prefetcher stops at the end of each page.
-  for (int line = 0; line < 4 * kLanes; line += 16) prefetch(values + line, 4096);
-  const Floats first = raised(raised(floors, load(values)), load(values + kLanes));
-  const Floats second =
-      raised(raised(floors, load(values + 2 * kLanes)), load(values + 3 * kLanes));
-  return xsimd::all(raised(first, second) <= floors);
-}
-
-int above(const float* values, int count, float floor, int* positions) {
-  const Floats floors(floor);
-  int found = 0, i = 0;
-  const auto bits_at = [&](int vector) {
-    return (load(values + i + vector * kLanes) > floors).mask() << vector * kLanes;
-  };
-  const auto note = [&](uint64_t bits) {
-    for (; bits; bits &= bits - 1) positions[found++] = i + lowest_bit(bits);
-  };
-  for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
-    if (none_of_four_above(values + i, floors)) continue;
-    note(bits_at(0) | bits_at(1) | bits_at(2) | bits_at(3));
-  }
-  for (; i + kLanes <= count; i += kLanes) note(bits_at(0));
-  for (; i < count; ++i) note(values[i] > floor);
-  return found;
-}
-
-int clear_run(const float* values, int count, float floor) {
-  int i = 0;
-  while (i + 4 * kLanes <= count && none_of_four_above(values + i, Floats(floor))) i += 4 * kLanes;
-  return i;
-}
-
-int best_of_row(const float* values, int count, float floor) {
-  if (count >= kLanes) {
-    // The last vector overlaps the one before it, which a maximum does not mind.
-    const auto start = [&](int i) { return lesser(i, count - kLanes); };
-    Floats best(floor);
-    for (int i = 0; i < count; i += kLanes) best = raised(best, load(values + start(i)));
-    if (xsimd::all(best <= Floats(floor))) return -1;
-    if (xsimd::all(best <= Floats(FLT_MAX))) {
-      const Floats top(xsimd::reduce_max(best));
-      int position = 0;
-      for (int i = (count - 1) / kLanes * kLanes; i >= 0; i -= kLanes) {
-        const uint64_t bits = (load(values + start(i)) == top).mask();
-        const int here = start(i) + lowest_bit(bits | uint64_t{1} << kLanes);
-        position = bits ? here : position;
-      }
-      return position;
-    }
-  }
-  int position = -1;
-  for (int i = 0; i < count; ++i) {
-    if (values[i] > floor && is_finite(values[i])) floor = values[i], position = i;
-  }
-  return position;
-}
-
-void raise_best(const float* values, int count, float floor, float label, float* best,
-                float* labels) {
-  const auto raise_at = [=](int i) {
-    const Floats next = load(values + i), top = load(best + i);
-    const auto wins = next > top;
-    xsimd::select(wins, next, top).store_unaligned(best + i);
-    xsimd::select(wins, Floats(label), load(labels + i)).store_unaligned(labels + i);
-  };
-  for (int i = 0; count < kLanes && i < count; ++i) {
-    if (values[i] > best[i]) best[i] = values[i], labels[i] = label;
-  }
-  if (count < kLanes) return;
-  // Raising twice changes nothing, so vectors may overlap, and all between the ends are aligned.
-  int i = kLanes - static_cast<int>(reinterpret_cast<uintptr_t>(values) / sizeof(float) % kLanes);
-  raise_at(0);
-  for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
-    if (none_of_four_above(values + i, Floats(floor))) continue;
-    for (int vector = 0; vector < 4; ++vector) raise_at(i + vector * kLanes);
-  }
-  for (; i < count; i += kLanes) raise_at(lesser(i, count - kLanes));
-}
-
-void widen_all(const Half* halves, int count, float* values) {
-  int i = 0;
-#if XSIMD_WITH_AVX2
-  for (; i + 8 <= count; i += 8) {
-    const __m128i eight = _mm_loadu_si128(reinterpret_cast<const __m128i*>(halves + i));
-    _mm256_storeu_ps(values + i, _mm256_cvtph_ps(eight));
-  }
-#endif
-  for (; i < count; ++i) values[i] = widen(halves[i]);
-}
-
-uint32_t touching(const ReachBlock& block, const Reach& reach) {
-  const Floats x1(reach.x1), y1(reach.y1), x2(reach.x2), y2(reach.y2);
-  uint64_t bits = 0;
-  for (int i = 0; i < kFanOut; i += kLanes) {
-    const auto in_x = (load(block.x1 + i) <= x2) & (x1 <= load(block.x2 + i));
-    const auto in_y = (load(block.y1 + i) <= y2) & (y1 <= load(block.y2 + i));
-    bits |= (in_x & in_y).mask() << i;
-  }
-  return static_cast<uint32_t>(bits);
-}
-
-int closest(const ReachBlock& block, int count, const Reach& reach) {
-  // Growth of the perimeter; of several entries that hold the reach already, the smallest.
-  float merit[kFanOut];
-  const Floats none(0.0f);
-  for (int i = 0; i < kFanOut; i += kLanes) {
-    const Floats x1 = load(block.x1 + i), y1 = load(block.y1 + i);
-    const Floats x2 = load(block.x2 + i), y2 = load(block.y2 + i);
-    const Floats growth = xsimd::max(x1 - reach.x1, none) + xsimd::max(reach.x2 - x2, none) +
-                          xsimd::max(y1 - reach.y1, none) + xsimd::max(reach.y2 - y2, none);
-    (((x1 - x2) + (y1 - y2)) * 0.01f - growth).store_unaligned(merit + i);
-  }
-  return greater(best_of_row(merit, count, -INFINITY), 0);
-}
-
-}  // namespace
 
 extern const Simd NMSFUSE_SIMD;
 const Simd NMSFUSE_SIMD = {Floats::arch_type::name(),
@@ -143,6 +13,11 @@ const Simd NMSFUSE_SIMD = {Floats::arch_type::name(),
                            raise_best,
                            widen_all,
                            touching,
-                           closest};
+                           closest,
+                           locate,
+                           pack,
+                           overlapping,
+                           at_least,
+                           best_lane};
 
 }  // namespace nmsfuse::cpu

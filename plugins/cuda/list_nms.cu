@@ -175,8 +175,9 @@ __global__ void __launch_bounds__(kListThreads, 1)
 
   Search<Shape, Real> search{list, tree, tree.layers[0][place], {}};
   bool keeps = list.read(rank, search.shape);
+  const int passes = list.can_be_suppressed(search.shape) ? 2 : 0;
 #pragma unroll 1
-  for (int pass = 0; keeps && pass < 2; ++pass) keeps = !search.is_suppressed(pass == 1);
+  for (int pass = 0; keeps && pass < passes; ++pass) keeps = !search.is_suppressed(pass == 1);
   if (lane_id() == 0) {
     atomicOr(&tree.states[place / kWarp], (LeafState{keeps} << kWarp | 1) << place % kWarp);
     kept[rank] = keeps;

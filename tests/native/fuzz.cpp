@@ -172,14 +172,17 @@ bool list_agrees() {
   const int width = pick({4, 5});
   list.geometry = width == 4 ? Geometry::kBox : Geometry::kRotated;
   list.iou = pick({0.0, 0.3, 0.7});
-  list.size = pick({0, 1, 33, 150});
+  list.size = pick({0, 1, 33, 150, 150, 400});
   std::vector<float> boxes(list.size * width), scores(list.size, 1);
   std::vector<int64_t> groups(list.size), keys(list.size), by_place(list.size), expected;
-  for (float& value : boxes) value = one_in(80) ? odd_value() : static_cast<float>(below(40));
+  const int span = pick({2, 40, 40}), odds = pick({3, 80, 80});
+  for (float& value : boxes) value = one_in(odds) ? odd_value() : static_cast<float>(below(span));
+  // The CUDA kernel takes its boxes in rank order.
+  for (int i = 1; i < list.size; ++i) scores[i] = scores[i - 1] - static_cast<float>(below(2));
   for (int64_t& group : groups) group = pick<int64_t>({0, 0, INT64_MIN, INT64_MAX});
   for (int i = 0; i < list.size; ++i) by_place[i] = list.size - 1 - i;
   list.boxes = {boxes.data(), width, 1}, list.scores = {scores.data(), 1, 1};
-  list.groups = groups.data();
+  if (one_in(2)) list.groups = groups.data();
 
   std::vector<char> workspace(cuda::list_workspace_size(list.size), -1), kept(list.size);
   cuda::enqueue_place_keys(list, keys.data(), nullptr);
@@ -188,7 +191,10 @@ bool list_agrees() {
   for (int i = 0; i < list.size; ++i) {
     if (kept[i]) expected.push_back(i);
   }
-  return cpu::keep(list) == expected;
+  for (const auto* simd = cpu::available_simd(); *simd; ++simd) {
+    if (cpu::keep(list, **simd) != expected) return false;
+  }
+  return true;
 }
 
 }  // namespace

@@ -86,3 +86,28 @@ def assert_parity(recipe, layout, tensors, found):
         outcome = compare(recipe, layout, tensors, found, image)
         assert outcome.fault is None, f"image {image}: {outcome.fault}"
         assert not (is_exact and outcome.close_calls), f"image {image} has close calls"
+
+
+# Each gives the centres and the sides of n boxes.
+AWKWARD_LAYOUTS = {
+    "one box many times": lambda rng, n: (np.full((n, 2), 50.0), 30),
+    "mostly one box": lambda rng, n: (rng.normal(0, 9, (n, 2)) * (rng.random((n, 1)) < 0.02), 9),
+    "ever farther outliers": lambda rng, n: (
+        rng.uniform(0, 99, (n, 2)) * 1.2 ** np.maximum(np.arange(n) - n + 60, 0)[:, None],
+        rng.uniform(5, 9, (n, 2)),
+    ),
+    "far islands": lambda rng, n: (
+        rng.normal(0, 9, (n, 2)) + rng.integers(3, size=(n, 2)) * 1e5,
+        9,
+    ),
+    "concentric": lambda rng, n: (np.zeros((n, 2)), np.exp(rng.uniform(-9, 9, (n, 2)))),
+    "crossing lines": lambda rng, n: (
+        rng.uniform(0, 500, (n, 2)),
+        np.where(rng.random((n, 1)) < 0.5, [300, 2], [2, 300]),
+    ),
+    "a few huge": lambda rng, n: (
+        rng.uniform(0, 500, (n, 2)),
+        np.where(rng.random((n, 1)) < 0.02, 400, 9) * rng.uniform(1, 2, (n, 2)),
+    ),
+    "one column": lambda rng, n: (rng.uniform(0, 9000, (n, 2)) * [0, 1], 9),
+}

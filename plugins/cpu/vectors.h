@@ -1,0 +1,31 @@
+// The widest vector of the instruction set that is being compiled. Only for simd_loops.cpp.
+#pragma once
+
+#include <xsimd/xsimd.hpp>
+
+#include "core/portable.h"
+
+namespace nmsfuse {
+
+using Floats = xsimd::batch<float>;
+constexpr int kLanes = static_cast<int>(Floats::size);
+
+static NMSFUSE_INLINE Floats load(const float* values) { return Floats::load_unaligned(values); }
+
+// With these the core's formulas run on vectors. On Arm a NaN stays NaN, and is above no limit.
+template <>
+NMSFUSE_INLINE Floats lesser(Floats a, Floats b) {
+  return xsimd::min(b, a);
+}
+
+template <>
+NMSFUSE_INLINE Floats greater(Floats a, Floats b) {
+  return xsimd::max(b, a);
+}
+
+template <>
+NMSFUSE_INLINE Floats ratio(Floats part, Floats whole) {
+  return xsimd::select(whole > 0.0f, part / whole, Floats(0.0f));
+}
+
+}  // namespace nmsfuse
