@@ -7,8 +7,9 @@ if(MSVC)
   set(host_flags /fp:precise /W3 $<$<BOOL:${NMSFUSE_WERROR}>:/WX>)
   target_compile_definitions(nmsfuse_flags INTERFACE NOMINMAX)
 else()
-  set(host_flags -ffp-contract=off -fno-math-errno -Wall -Wextra -Wshadow -Wno-psabi
-    $<$<BOOL:${NMSFUSE_WERROR}>:-Werror>)
+  # Nothing reads errno or the floating-point flags, and keeping them stops vectorisation.
+  set(host_flags -ffp-contract=off -fno-math-errno -fno-trapping-math -Wall -Wextra -Wshadow
+    -Wno-psabi $<$<BOOL:${NMSFUSE_WERROR}>:-Werror>)
 endif()
 set(device_flags --fmad=false --threads=2 $<$<BOOL:${NMSFUSE_WERROR}>:-Werror=all-warnings>
   $<$<BOOL:${NMSFUSE_WERROR}>:-Xptxas=--warn-on-spills>)
@@ -23,9 +24,7 @@ function(add_simd_loops name)
   target_link_libraries(nmsfuse_simd_${name} PRIVATE nmsfuse_flags)
   target_include_directories(nmsfuse_simd_${name} SYSTEM PRIVATE "${XSIMD_INCLUDE_DIR}")
   target_compile_definitions(nmsfuse_simd_${name} PRIVATE NMSFUSE_SIMD=simd_${name})
-  # Without this GCC leaves a loop that compares floats scalar.
-  target_compile_options(nmsfuse_simd_${name} PRIVATE ${ARGN}
-    $<$<CXX_COMPILER_ID:GNU>:-fno-trapping-math>)
+  target_compile_options(nmsfuse_simd_${name} PRIVATE ${ARGN})
   target_sources(nmsfuse_cpu PRIVATE $<TARGET_OBJECTS:nmsfuse_simd_${name}>)
 endfunction()
 

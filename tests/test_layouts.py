@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -104,3 +105,16 @@ def test_cuda_takes_two_launches_and_gives_the_same_bits_in_any_thread_order(met
     assert launches() - before == 2
     for _ in range(4):
         np.testing.assert_equal(vars(run(tensors)), vars(first))
+
+
+@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("spread", [0.1, 3, 50, 1e4])
+def test_distance_bins_are_the_mean_of_their_softmax(name, spread):
+    logits = np.random.default_rng(0).normal(0, spread, (1, 200, 4, 16)).astype(np.float32)
+    logits[0, :3, 1, 5] = np.nan, np.inf, -np.inf
+    tensors = {"boxes": logits.reshape(1, 200, 64), "scores": np.ones((1, 200, 1), np.float32)}
+    layout = Layout((Level(Field("scores"), Field("boxes")),), 1, "distance", 16)
+    found = KERNELS[name](Settings(iou=1, max_det=197).recipe(1), layout)(tensors)
+    means = torch.from_numpy(logits[0, 3:]).double().softmax(2).numpy() @ np.arange(16)
+    assert found.indices[0].tolist() == list(range(3, 200))
+    np.testing.assert_allclose(found.boxes[0], means * [-1, -1, 1, 1], rtol=1e-6, atol=1e-20)

@@ -1,6 +1,7 @@
 // From a head's raw values to one box. `decode` returns false if either is not finite.
 #pragma once
 
+#include "core/bins.h"
 #include "core/job.h"
 #include "core/shapes.h"
 
@@ -14,7 +15,8 @@ class BoxDecoder {
   }
 
   NMSFUSE_INLINE bool decode(Box& box) {
-    const Span x = span(axis(0)), y = span(axis(1));
+    const Sides values = sides();
+    const Span x = span(axis(values, 0)), y = span(axis(values, 1));
     return box.assign(x.first, y.first, x.second, y.second) && finite_;
   }
 
@@ -23,7 +25,8 @@ class BoxDecoder {
       return box.read(Geometry::kBox3d, [this](int channel) { return raw(channel); });
     }
     const float angle = job_.angles ? job_.angles.at(image_, anchor_) : raw(job_.box_channels - 1);
-    const Axis x = axis(0), y = axis(1);
+    const Sides values = sides();
+    const Axis x = axis(values, 0), y = axis(values, 1);
     if (job_.codec.coding != Coding::kDistance) {
       return box.assign(center(x), center(y), size(x), size(y), angle) && finite_;
     }
@@ -50,24 +53,23 @@ class BoxDecoder {
     return read;
   }
 
-  NMSFUSE_INLINE float value(int side) {
-    const int bins = job_.codec.bins, first = side * bins;
-    if (bins == 1) return raw(side);
-    float top = -INFINITY, total = 0, moment = 0;
-    for (int bin = 0; bin < bins; ++bin) top = greater(raw(first + bin), top);
-    for (int bin = 0; bin < bins; ++bin) {
-      const float weight = expf(raw(first + bin) - top);
-      total += weight, moment += weight * static_cast<float>(bin);
-    }
-    return moment / total;
+  NMSFUSE_INLINE Sides sides() {
+    const int bins = job_.codec.bins, anchor = anchor_ - level_.first_anchor;
+    if (bins == 1) return {{raw(0), raw(1), raw(2), raw(3)}};
+    const View& view = level_.boxes;
+    const int64_t stride = view.channel_stride;
+    return view.is_half
+               ? expected_bins(view.address<Half>(image_, anchor, first_channel_), stride, bins)
+               : expected_bins(view.address<float>(image_, anchor, first_channel_), stride, bins);
   }
 
-  NMSFUSE_INLINE Axis axis(int xy) {
-    const int side = job_.codec.y_first ? 1 - xy : xy;
-    const float a = value(side), b = value(side + 2);
+  NMSFUSE_INLINE Axis axis(const Sides& values, int xy) const {
+    const bool second = job_.codec.y_first != (xy == 1);
+    const float a = second ? values.at[1] : values.at[0], b = second ? values.at[3] : values.at[2];
     if (!job_.priors) return {a, b, 0, 1, 1};
-    const auto prior = [&](int channel) { return job_.priors.at(0, anchor_, channel + xy); };
-    return {a, b, prior(0), prior(2), prior(4)};
+    const View& priors = job_.priors;
+    return {a, b, priors.at(0, anchor_, xy), priors.at(0, anchor_, 2 + xy),
+            priors.at(0, anchor_, 4 + xy)};
   }
 
   NMSFUSE_INLINE float center(const Axis& v) const {
