@@ -32,7 +32,7 @@ NMSFUSE_INLINE float largest(uint32_t lanes, Values values) {
   return xsimd::reduce_max(top);
 }
 
-uint32_t touching(const BoxBlock& block, const Reach& reach) {
+NMSFUSE_FLATTEN uint32_t touching(const BoxBlock& block, const Reach& reach) {
   return lanes_where([&](int i) {
     const auto [x1, y1, x2, y2] = boxes_at(block, i);
     return (x1 <= reach.x2) & (x2 >= reach.x1) & (y1 <= reach.y2) & (y2 >= reach.y1);
@@ -56,8 +56,8 @@ void locate(const Box* boxes, int count, const Grid& grid, uint16_t* cells) {
   for (int i = 0; i < count; ++i) cells[i] = static_cast<uint16_t>(grid.cell_of(boxes[i]));
 }
 
-uint32_t pack(BoxBlock& block, const float* scores, int count, const Reacher& reacher,
-              Reach& bounds) {
+NMSFUSE_FLATTEN uint32_t pack(BoxBlock& block, const float* scores, int count,
+                              const Reacher& reacher, Reach& bounds) {
   Box boxes[kFanOut];
   memcpy(boxes, &block, sizeof(boxes));
   BoxBlock reaches;
@@ -81,7 +81,7 @@ uint32_t pack(BoxBlock& block, const float* scores, int count, const Reacher& re
   return lanes;
 }
 
-uint32_t overlapping(const BoxBlock& block, const Box& box, float limit) {
+NMSFUSE_FLATTEN uint32_t overlapping(const BoxBlock& block, const Box& box, float limit) {
   static constexpr Recipe kPlain;
   const Upright<Floats> a{box.x1, box.y1, box.x2, box.y2};
   return lanes_where([&](int i) {

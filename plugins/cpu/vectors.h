@@ -5,6 +5,13 @@
 
 #include "core/portable.h"
 
+// For a function whose lambdas GCC would otherwise leave as calls.
+#ifdef __GNUC__
+#define NMSFUSE_FLATTEN __attribute__((flatten))
+#else
+#define NMSFUSE_FLATTEN
+#endif
+
 namespace nmsfuse {
 
 using Floats = xsimd::batch<float>;
@@ -25,7 +32,13 @@ NMSFUSE_INLINE Floats greater(Floats a, Floats b) {
 
 template <>
 NMSFUSE_INLINE Floats ratio(Floats part, Floats whole) {
-  return xsimd::select(whole > 0.0f, part / whole, Floats(0.0f));
+#if XSIMD_WITH_NEON
+  // xsimd's own division is only an estimate there.
+  const Floats quotient = part.data / whole.data;
+#else
+  const Floats quotient = part / whole;
+#endif
+  return xsimd::select(whole > 0.0f, quotient, Floats(0.0f));
 }
 
 }  // namespace nmsfuse

@@ -171,11 +171,12 @@ bool list_agrees() {
   BoxList list;
   const int width = pick({4, 5});
   list.geometry = width == 4 ? Geometry::kBox : Geometry::kRotated;
-  list.iou = pick({0.0, 0.3, 0.7});
+  // Small whole numbers put many pairs exactly at a half or a third.
+  list.iou = pick({0.0, 0.3, 1.0 / 3, 0.5, 0.7});
   list.size = pick({0, 1, 33, 150, 150, 400});
   std::vector<float> boxes(list.size * width), scores(list.size, 1);
   std::vector<int64_t> groups(list.size), keys(list.size), by_place(list.size), expected;
-  const int span = pick({2, 40, 40}), odds = pick({3, 80, 80});
+  const int span = pick({2, 9, 40}), odds = pick({3, 80, 80});
   for (float& value : boxes) value = one_in(odds) ? odd_value() : static_cast<float>(below(span));
   // The CUDA kernel takes its boxes in rank order.
   for (int i = 1; i < list.size; ++i) scores[i] = scores[i - 1] - static_cast<float>(below(2));
