@@ -74,7 +74,7 @@ class BySelection {
       if (slot >= first) near_.push_back(slot);
       return false;
     });
-    std::sort(near_.begin(), near_.end());
+    if (near_.size() > 1) std::sort(near_.begin(), near_.end());
     for (const int slot : near_) {
       if (shelf[slot].key == candidate.key) return false;
       const float u = overlap(image.recipe, shelf[slot].shape, candidate.shape);

@@ -13,7 +13,7 @@ namespace {
 template <class Shape>
 struct Buffers {
   RankedKeys keys;
-  std::vector<float> floats;
+  ScanRoom scan_room;
   Shelf<Shape> shelf;
   InRankOrder<Shape> in_rank_order;
   BySelection<Shape> by_selection;
@@ -26,7 +26,7 @@ template <class Shape>
 int suppress(const Image& image, const Simd& simd) {
   const Recipe& recipe = image.recipe;
   Scratch<Buffers<Shape>> scratch;
-  scan(image, simd, scratch->keys.restart(), scratch->floats);
+  scan(image, simd, scratch->keys.restart(), scratch->scan_room);
   const CandidateStream stream(image, scratch->keys);
   Shelf<Shape>& shelf = scratch->shelf;
   shelf.restart(image, simd, Reacher(recipe, harmless_overlap(recipe, image.iou)));

@@ -1,7 +1,5 @@
 #include "cpu/scan.h"
 
-#include <algorithm>
-
 #include "core/gate.h"
 #include "cpu/bits.h"
 
@@ -15,14 +13,14 @@ constexpr int kStridedLookAhead = 48;
 class LevelScan {
  public:
   LevelScan(const Image& image, const Gate& gate, const Level& level, const Simd& simd,
-            std::vector<Key>& keys, std::vector<float>& maxima)
+            std::vector<Key>& keys, ScanRoom& room)
       : image_(image),
         gate_(gate),
         level_(level),
         scores_(level.scores),
         simd_(simd),
         keys_(keys),
-        maxima_(maxima),
+        room_(room),
         channels_(image.job.score_channels),
         every_class_(image.recipe.multi_label || channels_ == 1) {}
 
@@ -123,22 +121,29 @@ class LevelScan {
   void scan_best_of_columns() {
     const int anchors = level_.anchors;
     const float floor = gate_.floor();
-    maxima_.resize(2 * size_t(anchors));
-    float *best = maxima_.data(), *labels = best + anchors, spare[kChunk];
-    std::fill_n(best, anchors, floor);
+    const int pages = (anchors - 1) / Maxima::kPage + 1;
+    const size_t room = size_t(pages) * Maxima::kPage;
+    if (room_.values.size() < 2 * room) room_.values.resize(2 * room);
+    room_.is_open.assign(pages, false);
+    const Maxima maxima{room_.values.data(), room_.values.data() + room, room_.is_open.data()};
+    float spare[kChunk];
     const int step = scores_.is_half ? kChunk : anchors;
     for (int channel = 0; channel < channels_; ++channel) {
       for (int done = 0, size = 0; done < anchors; done += size) {
         size = lesser(step, anchors - done);
         const float* row = floats(scores_, channel * scores_.channel_stride + done, 1, size, spare);
-        simd_.raise_best(row, size, floor, static_cast<float>(channel), best + done, labels + done);
+        simd_.raise_best(row, size, floor, static_cast<float>(channel), maxima.from(done));
       }
     }
-    each_above(View{best}, 0, 1, anchors, floor, [&](int anchor, float value) {
-      // An infinite score hides the anchor's best finite one.
-      is_finite(value) ? offer(anchor, static_cast<int>(labels[anchor]), value)
-                       : scan_anchor(anchor, 1);
-    });
+    for (int page = 0; page < pages; ++page) {
+      if (!maxima.is_open[page]) continue;
+      const int first = page * Maxima::kPage;
+      each_above(View{maxima.best}, first, 1, Maxima::kPage, floor, [&](int at, float value) {
+        // An infinite score hides the anchor's best finite one.
+        is_finite(value) ? offer(first + at, static_cast<int>(maxima.labels[first + at]), value)
+                         : scan_anchor(first + at, 1);
+      });
+    }
   }
 
   const Image& image_;
@@ -147,18 +152,18 @@ class LevelScan {
   const View& scores_;
   const Simd& simd_;
   std::vector<Key>& keys_;
-  std::vector<float>& maxima_;
+  ScanRoom& room_;
   const int channels_;
   const bool every_class_;
 };
 
 }  // namespace
 
-void scan(const Image& image, const Simd& simd, std::vector<Key>& keys, std::vector<float>& spare) {
+void scan(const Image& image, const Simd& simd, std::vector<Key>& keys, ScanRoom& room) {
   const Gate gate(image);
   for (int i = 0; i < image.job.level_count; ++i) {
     const Level& level = image.job.levels[i];
-    if (level.anchors > 0) LevelScan(image, gate, level, simd, keys, spare).run();
+    if (level.anchors > 0) LevelScan(image, gate, level, simd, keys, room).run();
   }
 }
 

@@ -7,7 +7,12 @@
 
 namespace nmsfuse::cpu {
 
+struct ScanRoom {
+  std::vector<float> values;
+  std::vector<uint8_t> is_open;
+};
+
 // Reads an image's scores once, in their own layout, and appends a key for each candidate.
-void scan(const Image& image, const Simd& simd, std::vector<Key>& keys, std::vector<float>& spare);
+void scan(const Image& image, const Simd& simd, std::vector<Key>& keys, ScanRoom& room);
 
 }  // namespace nmsfuse::cpu

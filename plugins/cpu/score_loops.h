@@ -2,11 +2,14 @@
 #pragma once
 
 #include "cpu/bits.h"
+#include "cpu/simd.h"
 #include "cpu/vectors.h"
 
 namespace nmsfuse::cpu {
 
 namespace {
+
+static_assert(4 * kLanes <= Maxima::kPage);
 
 // Where `next` is NaN this is `best`, or on Arm NaN. So NaN never hides a larger value, provided
 // that the result is tested with `all(result <= limit)`.
@@ -21,6 +24,11 @@ NMSFUSE_INLINE bool none_of_four_above(const float* values, Floats floors) {
   return xsimd::all(raised(first, second) <= floors);
 }
 
+// From 1 to kLanes. A vector that straddles two cache lines is slower to load.
+NMSFUSE_INLINE int steps_to_alignment(const float* values) {
+  return kLanes - static_cast<int>(reinterpret_cast<uintptr_t>(values) / sizeof(float) % kLanes);
+}
+
 int above(const float* values, int count, float floor, int* positions) {
   const Floats floors(floor);
   int found = 0, i = 0;
@@ -30,17 +38,26 @@ int above(const float* values, int count, float floor, int* positions) {
   const auto note = [&](uint64_t bits) {
     for (; bits; bits &= bits - 1) positions[found++] = i + lowest_bit(bits);
   };
+  if (count >= kLanes) {
+    note(bits_at(0) & first_lanes(steps_to_alignment(values)));
+    i = steps_to_alignment(values);
+  }
   for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
     if (none_of_four_above(values + i, floors)) continue;
     note(bits_at(0) | bits_at(1) | bits_at(2) | bits_at(3));
   }
   for (; i + kLanes <= count; i += kLanes) note(bits_at(0));
-  for (; i < count; ++i) note(values[i] > floor);
+  if (count >= kLanes) {
+    note((load(values + count - kLanes) > floors).mask() >> (kLanes - (count - i)));
+  } else {
+    for (; i < count; ++i) note(values[i] > floor);
+  }
   return found;
 }
 
 int clear_run(const float* values, int count, float floor) {
-  int i = 0;
+  if (count < kLanes || xsimd::any(load(values) > floor)) return 0;
+  int i = steps_to_alignment(values);
   while (i + 4 * kLanes <= count && none_of_four_above(values + i, Floats(floor))) i += 4 * kLanes;
   return i;
 }
@@ -70,26 +87,43 @@ int best_of_row(const float* values, int count, float floor) {
   return position;
 }
 
-void raise_best(const float* values, int count, float floor, float label, float* best,
-                float* labels) {
-  const auto raise_at = [=](int i) {
-    const Floats next = load(values + i), top = load(best + i);
-    const auto wins = next > top;
-    xsimd::select(wins, next, top).store_unaligned(best + i);
-    xsimd::select(wins, Floats(label), load(labels + i)).store_unaligned(labels + i);
+void raise_best(const float* values, int count, float floor, float label, const Maxima& maxima) {
+  const Floats floors(floor);
+  float *const best = maxima.best, *const labels = maxima.labels;
+  const auto open = [=, is_open = maxima.is_open](int i) {
+    const int page = i / Maxima::kPage;
+    if (is_open[page]) return;
+    is_open[page] = true;
+    for (int j = 0; j < Maxima::kPage; j += kLanes) {
+      floors.store_unaligned(best + page * Maxima::kPage + j);
+    }
   };
-  for (int i = 0; count < kLanes && i < count; ++i) {
-    if (values[i] > best[i]) best[i] = values[i], labels[i] = label;
+  const auto raise = [=](int first, int vectors) {
+    open(first), open(first + vectors * kLanes - 1);
+    for (int i = first; vectors > 0; --vectors, i += kLanes) {
+      const Floats next = load(values + i), top = load(best + i);
+      const auto wins = next > top;
+      xsimd::select(wins, next, top).store_unaligned(best + i);
+      xsimd::select(wins, Floats(label), load(labels + i)).store_unaligned(labels + i);
+    }
+  };
+  const auto try_at = [=](int i) {
+    if (xsimd::any(load(values + i) > floors)) raise(i, 1);
+  };
+  if (count < kLanes) {
+    open(0);
+    for (int i = 0; i < count; ++i) {
+      if (values[i] > best[i]) best[i] = values[i], labels[i] = label;
+    }
+    return;
   }
-  if (count < kLanes) return;
   // Raising twice changes nothing, so vectors may overlap, and all between the ends are aligned.
-  int i = kLanes - static_cast<int>(reinterpret_cast<uintptr_t>(values) / sizeof(float) % kLanes);
-  raise_at(0);
+  try_at(0);
+  int i = steps_to_alignment(values);
   for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
-    if (none_of_four_above(values + i, Floats(floor))) continue;
-    for (int vector = 0; vector < 4; ++vector) raise_at(i + vector * kLanes);
+    if (!none_of_four_above(values + i, floors)) raise(i, 4);
   }
-  for (; i < count; i += kLanes) raise_at(lesser(i, count - kLanes));
+  for (; i < count; i += kLanes) try_at(lesser(i, count - kLanes));
 }
 
 void widen_all(const Half* halves, int count, float* values) {

@@ -9,6 +9,19 @@
 
 namespace nmsfuse::cpu {
 
+// Each anchor's best score and its class. Few anchors have any, so they are set up by the page,
+// when a score first needs one.
+struct Maxima {
+  static constexpr int kPage = 64;
+
+  float *best, *labels;
+  uint8_t* is_open;
+
+  Maxima from(int anchor) const {
+    return {best + anchor, labels + anchor, is_open + anchor / kPage};
+  }
+};
+
 struct Simd {
   const char* name;
 
@@ -21,10 +34,10 @@ struct Simd {
   // The first position of the largest finite value, or -1 if none is above `floor`.
   int (*best_of_row)(const float* values, int count, float floor);
 
-  // Where a value is larger than `best`, which is at least `floor`, it and `label` are stored.
+  // Where a value is above `floor` and its anchor's best, it and `label` are stored.
   // NaN never wins; infinity does.
-  void (*raise_best)(const float* values, int count, float floor, float label, float* best,
-                     float* labels);
+  void (*raise_best)(const float* values, int count, float floor, float label,
+                     const Maxima& maxima);
 
   void (*widen)(const Half* halves, int count, float* values);
 

@@ -68,6 +68,7 @@ Tensor tensor_of(Ort::ConstValue value) {
 
 Job job_of(const Node& node, const Ort::KernelContext& context) {
   std::vector<Tensor> inputs;
+  inputs.reserve(context.GetInputCount());
   for (size_t i = 0; i < context.GetInputCount(); ++i) {
     inputs.push_back(tensor_of(context.GetInput(i)));
   }

@@ -7,7 +7,7 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
-#include <memory>
+#include <algorithm>
 
 #include "core/node.h"
 #include "cpu/nms.h"
@@ -35,12 +35,23 @@ std::vector<std::string> instruction_sets() {
   return names;
 }
 
-template <class T>
-nb::ndarray<nb::numpy, T> owning(std::vector<T> values, std::initializer_list<size_t> shape) {
-  auto held = std::make_unique<std::vector<T>>(std::move(values));
-  const nb::capsule owner(held.get(),
-                          [](void* p) noexcept { delete static_cast<std::vector<T>*>(p); });
-  return {held.release()->data(), shape, owner};
+// Set once, when the module loads, and never released.
+struct {
+  nb::handle empty, int32, int64, float32;
+} numpy;
+
+// Asking NumPy for an array costs half as much as giving it memory of our own.
+template <class T, class... Sizes>
+nb::object new_array(T*& data, Sizes... shape) {
+  const nb::handle type = std::is_same_v<T, float>     ? numpy.float32
+                          : std::is_same_v<T, int32_t> ? numpy.int32
+                                                       : numpy.int64;
+  nb::object array = numpy.empty(nb::make_tuple(shape...), type);
+  Py_buffer view;
+  if (PyObject_GetBuffer(array.ptr(), &view, PyBUF_WRITABLE) != 0) throw nb::python_error();
+  data = static_cast<T*>(view.buf);
+  PyBuffer_Release(&view);
+  return array;
 }
 
 Tensor tensor_of(const Array& array) {
@@ -57,20 +68,19 @@ nb::tuple run(const Node& node, const std::vector<Array>& inputs,
   std::vector<Tensor> tensors;
   for (const Array& input : inputs) tensors.push_back(tensor_of(input));
   Job job = node.bind(tensors);
-  const size_t batch = job.batch, rows = job.recipe.max_det, width = job.recipe.box_width();
-  std::vector<int32_t> count(batch), classes(batch * rows), indices(batch * rows);
-  std::vector<float> boxes(batch * rows * width), scores(batch * rows);
-  job.outputs = {count.data(), boxes.data(), scores.data(), classes.data(), indices.data()};
+  const int batch = job.batch, rows = job.recipe.max_det;
+  Outputs& out = job.outputs;
+  nb::tuple results = nb::make_tuple(
+      new_array(out.count, batch, 1), new_array(out.boxes, batch, rows, job.recipe.box_width()),
+      new_array(out.scores, batch, rows), new_array(out.classes, batch, rows),
+      new_array(out.indices, batch, rows));
   {
     const nb::gil_scoped_release unlocked;
     const cpu::Simd& simd = simd_named(instruction_set);
     cpu::check(job);
     for (int image = 0; image < job.batch; ++image) cpu::run(job, image, simd);
   }
-  return nb::make_tuple(
-      owning(std::move(count), {batch, 1}), owning(std::move(boxes), {batch, rows, width}),
-      owning(std::move(scores), {batch, rows}), owning(std::move(classes), {batch, rows}),
-      owning(std::move(indices), {batch, rows}));
+  return results;
 }
 
 Matrix matrix_of(const Array& array) {
@@ -80,8 +90,8 @@ Matrix matrix_of(const Array& array) {
 }
 
 // The caller explains a refusal, so that the usual call pays for no check in Python.
-auto keep(const Array& boxes, const Array& scores, const std::optional<Groups>& groups, double iou,
-          size_t width) {
+nb::object keep(const Array& boxes, const Array& scores, const std::optional<Groups>& groups,
+                double iou, size_t width) {
   if (boxes.ndim() != 2 || scores.ndim() != 1 || boxes.shape(1) != width ||
       (width != 4 && width != 5) || scores.shape(0) != boxes.shape(0) ||
       scores.shape(0) > kMaxScores || (groups && groups->shape(0) != scores.shape(0)) ||
@@ -100,8 +110,10 @@ auto keep(const Array& boxes, const Array& scores, const std::optional<Groups>& 
     const nb::gil_scoped_release unlocked;
     kept = cpu::keep(list);
   }
-  const size_t count = kept.size();
-  return owning(std::move(kept), {count});
+  int64_t* positions;
+  nb::object result = new_array(positions, kept.size());
+  std::copy(kept.begin(), kept.end(), positions);
+  return result;
 }
 
 }  // namespace
@@ -109,6 +121,11 @@ auto keep(const Array& boxes, const Array& scores, const std::optional<Groups>& 
 
 NB_MODULE(_native, module) {
   using namespace nmsfuse;
+  const nb::module_ numpy = nb::module_::import_("numpy");
+  const auto type = [&](const char* name) { return numpy.attr("dtype")(name).release(); };
+  python::numpy = {nb::object(numpy.attr("empty")).release(), type("int32"), type("int64"),
+                   type("float32")};
+
   nb::class_<Node>(module, "Node")
       .def(nb::init<const Attributes&>(), "attributes"_a)
       .def("run", python::run, "inputs"_a, "instruction_set"_a = nb::none());

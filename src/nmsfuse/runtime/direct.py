@@ -13,6 +13,8 @@ from nmsfuse.runtime.lists import is_tensor
 from nmsfuse.spec import Detections, Layout, Recipe, Settings
 from nmsfuse.spec.plain import plain_inputs, plain_layout
 
+_READ_IN_PLACE = (np.dtype(np.float32), np.dtype(np.float16))
+
 
 @dataclass(frozen=True)
 class NMS(Settings):
@@ -52,9 +54,11 @@ class NMS(Settings):
         found = self._plan(inputs).run(list(inputs.values()), as_tensors)
         if rank == 3:
             return found
-        count, *columns = vars(found).values()
-        rows = int(count[0, 0])
-        return Detections(count[0, 0], *(column[0, :rows] for column in columns))
+        count = found.count[0, 0]
+        rows = 0, slice(int(count))
+        return Detections(
+            count, found.boxes[rows], found.scores[rows], found.classes[rows], found.indices[rows]
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_plans"}
@@ -66,7 +70,7 @@ class NMS(Settings):
     def _plan(self, inputs: dict[str, Any]) -> "_Plan":
         shapes = {name: values.shape for name, values in inputs.items()}
         # Only the kernel checks the batch and the anchors again, so they may vary freely.
-        key = tuple((name, len(shape), shape[2:]) for name, shape in shapes.items())
+        key = tuple([(name, len(shape), shape[2:]) for name, shape in shapes.items()])
         plan = self._plans.get(key)
         if plan is None or len({shape[:2] for shape in shapes.values()}) > 1:
             recipe = self.recipe(shapes["scores"][2])
@@ -122,6 +126,6 @@ def _readable(values: Any, scores: Any, as_tensor: bool) -> Any:
         tensor = tensor if tensor.dtype in (torch.float32, torch.float16) else tensor.float()
         return tensor.contiguous() if tensor.ndim > max(scores.ndim, 2) else tensor
     array = np.asarray(values)
-    if array.dtype not in (np.float32, np.float16) or not array.flags.aligned:
+    if array.dtype not in _READ_IN_PLACE or not array.flags.aligned:
         array = array.astype(np.float32)
-    return np.ascontiguousarray(array) if array.ndim > max(np.ndim(scores), 2) else array
+    return np.ascontiguousarray(array) if array.ndim > 2 and array.ndim > np.ndim(scores) else array
