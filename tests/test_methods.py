@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nmsfuse
+from nmsfuse.exporters.traced.by_selection import FEW
 from nmsfuse.graph.edit import all_nodes
 from nmsfuse.runtime.engines import open_engine
 from nmsfuse.spec import Detections, Layout, Settings
@@ -17,6 +18,11 @@ from tests.support.tensorrt_rtx import assert_builds
 from tests.support.variants import MASK_VARIANTS, VARIANTS
 
 EVERY_VARIANT = VARIANTS | MASK_VARIANTS
+SELECTING = [
+    name
+    for name, given in VARIANTS.items()
+    if Settings(**given).recipe(3).suppressors == "selected"
+]
 
 
 @pytest.mark.parametrize("variant", EVERY_VARIANT)
@@ -77,6 +83,42 @@ def test_onnx_target_runs_in_two_engines_and_both_targets_build(variant, tmp_pat
     assert_builds(fused, tmp_path)
     if not mask_size:
         assert_builds(nmsfuse.export(nms, target="plugin", **shape), tmp_path, "--no-embed-plugin")
+
+
+def with_candidates(tensors, count, multi_label):
+    """The first image gets that many, anywhere among its anchors, and the others fewer."""
+    scores, rng = np.zeros_like(tensors["scores"]), np.random.default_rng(count)
+    anchors, classes = scores.shape[1:]
+    for image, wanted in zip(scores, (count, 0, count // 3), strict=True):
+        chosen = rng.choice(image.size if multi_label else anchors, wanted, replace=False)
+        chosen = chosen if multi_label else chosen * classes + rng.integers(classes, size=wanted)
+        image.flat[chosen] = rng.integers(5, 17, wanted) / 16
+    return tensors | {"scores": scores}
+
+
+@pytest.mark.parametrize("per_class_boxes", [False, True])
+@pytest.mark.parametrize("variant", SELECTING)
+def test_selection_among_few_candidates_of_many_anchors(variant, per_class_boxes):
+    recipe = Settings(**{"iou": 0.5, "max_det": 60, **VARIANTS[variant]}).recipe(3)
+    layout = Layout.plain(3, recipe.predictions, per_class_boxes=per_class_boxes)
+    for count in (0, 9, FEW, FEW + 1):
+        scene = hard_scene(recipe, count, 3 * FEW, 3, per_class_boxes)
+        tensors = with_candidates(scene, count, recipe.multi_label)
+        assert_parity(recipe, layout, tensors, implementations.traced(recipe, layout)(tensors))
+
+
+@pytest.mark.parametrize("variant", ["soft", "softer hard"])
+def test_both_ways_of_selecting_run_in_two_engines_and_build(variant, tmp_path):
+    nms = Settings(iou=0.5, max_det=60, **VARIANTS[variant])
+    fused = nmsfuse.export(nms, anchors=3 * FEW, classes=3, batch=3, indices=True)
+    recipe = fused.record.recipe
+    for engine in ("cpu", "openvino"):
+        run = open_engine(fused.model, engine, threads=1)
+        for count in (0, 9, FEW, FEW + 1, 3 * FEW, 9):
+            tensors = with_candidates(hard_scene(recipe, count, 3 * FEW), count, recipe.multi_label)
+            found = Detections(*run(tensors).values())
+            assert_parity(recipe, Layout.plain(3, recipe.predictions), tensors, found)
+    assert_builds(fused, tmp_path)
 
 
 def test_masks_on_the_plugin_are_refused_with_the_reason():

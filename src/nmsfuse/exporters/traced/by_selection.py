@@ -4,13 +4,18 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from nmsfuse.exporters.traced import effects
 from nmsfuse.exporters.traced.candidates import Candidates, Head
-from nmsfuse.exporters.traced.control import repeat
+from nmsfuse.exporters.traced.control import any_of, repeat
 from nmsfuse.exporters.traced.numbers import DEAD, is_positive, pick, sigmoid
 from nmsfuse.exporters.traced.ordering import Ranking, best_positions, first_best
 from nmsfuse.exporters.traced.overlap import overlap, proximity
+from nmsfuse.exporters.traced.tiles import Waiting
+
+# Most images have no more candidates than this, and then only those are decoded and compared.
+FEW = 512
 
 
 class _Progress(NamedTuple):
@@ -19,33 +24,82 @@ class _Progress(NamedTuple):
     row: Tensor
 
 
-def by_selection(
-    head: Head, rounds: int | None, first_row: Tensor
-) -> tuple[Ranking, Tensor | None]:
+def by_selection(head: Head, rounds: int | None) -> tuple[Ranking, Tensor | None]:
     """The results, and if unrolled, whether each image's are those of a loop with no limits."""
-    recipe = head.recipe
-    pool = head.load(None)
-    results = Ranking.empty(head.like, head.width, recipe.max_det)
-    best_left_out = results.scores[:, :, :1]
-    if recipe.top_k:
-        pool, best_left_out = _top_k(head, pool)
-    standings = pool.ranks
-    if recipe.decay != "none":
-        standings = torch.where(pool.scores > pool.floors, pool.scores, DEAD)
+    recipe, first_row = head.recipe, head.steps(1)
+    if not recipe.top_k:
+        if statically_known_true(head.read.anchors <= 2 * FEW):
+            return _run(head, head.load(None), first_row).results, None
+        few, rest = Waiting.of(head, FEW).take(head, FEW)
+        has_more = rest.best() > DEAD
+        skipped_rows = any_of(has_more).long() * recipe.max_det
+        results = _run(head, _only_real(few), first_row + skipped_rows, is_gathered=True).results
+        return over_all_if(head, has_more, results), None
 
-    def is_open(now: _Progress) -> Tensor:
-        return (_flat(now.standings).amax(dim=2, keepdim=True) > DEAD) & (now.row < recipe.max_det)
-
-    start = _Progress(standings, results, first_row)
+    pool, best_left_out = _top_k(head, head.load(None))
     limit = None if rounds is None else min(rounds, recipe.max_det)
-    end = repeat(is_open, lambda now: _select(head, pool, now), start, limit)
+    end = _run(head, pool, first_row, limit, is_gathered=True)
     if rounds is None:
         return end.results, None
     # What top_k left out does not matter if it could neither be selected nor vote.
     needs_none = ~(best_left_out > DEAD)
     if recipe.vote == "none":
         needs_none = needs_none | (best_left_out < end.results.scores[:, :, -1:])
-    return end.results, needs_none & ~is_open(end)
+    return end.results, needs_none & ~_is_open(head, end)
+
+
+def over_all_if(head: Head, is_needed: Tensor, otherwise: Ranking) -> Ranking:
+    """Selection over every anchor if any image needs it.
+
+    It is a loop of one round or none, since TensorRT cannot build this loop inside an If. TensorRT
+    nests loops by what they read, so the inner one starts from the outer one's counter.
+    """
+
+    def select(now: tuple[Tensor, Ranking]) -> tuple[Tensor, Ranking]:
+        row, old = now
+        new = _run(head, head.load(None), row).results
+        # OpenVINO loses the first value of a state that the body does not read.
+        return row + 1, Ranking(
+            torch.where(row == 0, new.scores, old.scores),
+            torch.where(row == 0, new.ids, old.ids),
+            torch.where(row == 0, new.boxes, old.boxes),
+        )
+
+    first_row = head.steps(1) + (~any_of(is_needed)).long()
+    return repeat(lambda now: now[0] == 0, select, (first_row, otherwise))[1]
+
+
+def _run(
+    head: Head,
+    pool: Candidates,
+    first_row: Tensor,
+    rounds: int | None = None,
+    *,
+    is_gathered: bool = False,
+) -> _Progress:
+    """A gathered pool is one row in any order. In another, a candidate's id gives its place."""
+    standings = pool.ranks
+    if head.recipe.decay != "none":
+        standings = torch.where(pool.scores > pool.floors, pool.scores, DEAD)
+    return repeat(
+        lambda now: _is_open(head, now),
+        lambda now: _select(head, pool, now, is_gathered),
+        _Progress(standings, Ranking.empty(head.like, head.width, head.recipe.max_det), first_row),
+        rounds,
+    )
+
+
+def _is_open(head: Head, now: _Progress) -> Tensor:
+    best = _flat(now.standings).amax(dim=2, keepdim=True)
+    return (best > DEAD) & (now.row < head.recipe.max_det)
+
+
+def _only_real(pool: Candidates) -> Candidates:
+    """Spare columns repeat some anchor. They get no score, and an id that is nobody's."""
+    is_real = pool.ranks > DEAD
+    return pool._replace(
+        scores=torch.where(is_real, pool.scores, 0), ids=torch.where(is_real, pool.ids, -1)
+    )
 
 
 def _flat(values: Tensor) -> Tensor:
@@ -81,16 +135,14 @@ def _top_k(head: Head, pool: Candidates) -> tuple[Candidates, Tensor]:
     chosen = torch.where(is_real, chosen, 0)
     anchors = chosen // sets
     best = _gathered(pool, chosen - anchors * sets, anchors, head)
-    ranks, scores = torch.where(is_real, best.ranks, DEAD), torch.where(is_real, best.scores, 0)
-    ids = torch.where(is_real, best.ids, -1)
-    return best._replace(ranks=ranks, scores=scores, ids=ids), left_out
+    return _only_real(best._replace(ranks=torch.where(is_real, best.ranks, DEAD))), left_out
 
 
-def _select(head: Head, pool: Candidates, now: _Progress) -> _Progress:
+def _select(head: Head, pool: Candidates, now: _Progress, is_gathered: bool) -> _Progress:
     recipe, (sets, length) = head.recipe, now.standings.shape[1:]
     best, top_id = first_best(_flat(now.standings), _flat(pool.ids), head.id_limit, 2)
     is_top = pool.ids == top_id
-    if recipe.top_k:
+    if is_gathered:
         anchor = torch.where(is_top, head.steps(length), 0).amax(dim=2, keepdim=True)
         label = torch.zeros_like(anchor)
     else:

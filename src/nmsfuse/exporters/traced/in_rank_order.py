@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from nmsfuse.exporters.traced import effects
-from nmsfuse.exporters.traced.by_selection import by_selection
+from nmsfuse.exporters.traced.by_selection import over_all_if
 from nmsfuse.exporters.traced.candidates import Candidates, Head
-from nmsfuse.exporters.traced.control import any_of, repeat
+from nmsfuse.exporters.traced.control import repeat
 from nmsfuse.exporters.traced.judging import Verdicts, overlaps_of, settle, tallied
 from nmsfuse.exporters.traced.numbers import DEAD, count_of, pick, sigmoid
 from nmsfuse.exporters.traced.ordering import Ranking, precedes
@@ -49,25 +49,8 @@ class InRankOrder:
         end = repeat(self._goes_on, self._next_tile, self._start(), self.once)
         results = self._results(end)
         if self.may_give_up:
-            results = self._selected_if(self._is_open(end), results)
+            results = over_all_if(self.head, self._is_open(end), results)
         return results, None if end.settled is None else end.settled & ~self._is_open(end)
-
-    def _selected_if(self, is_open: Tensor, results: Ranking) -> Ranking:
-        """A loop of one round or none, since TensorRT cannot build this loop inside an If. It
-        nests loops by what they read, so the inner one starts from the outer one's counter."""
-
-        def select(now: tuple[Tensor, Ranking]) -> tuple[Tensor, Ranking]:
-            row, old = now
-            new = by_selection(self.head, None, row)[0]
-            # OpenVINO loses the first value of a state that the body does not read.
-            return row + 1, Ranking(
-                torch.where(row == 0, new.scores, old.scores),
-                torch.where(row == 0, new.ids, old.ids),
-                torch.where(row == 0, new.boxes, old.boxes),
-            )
-
-        first_row = self.head.steps(1) + (~any_of(is_open)).long()
-        return repeat(lambda now: now[0] == 0, select, (first_row, results))[1]
 
     def _start(self) -> _Progress:
         head, recipe = self.head, self.recipe

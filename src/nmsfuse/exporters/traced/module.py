@@ -37,7 +37,7 @@ class TracedNMS(nn.Module):
         tables = {"class_scores": self.class_scores, "class_groups": self.class_groups}
         head = Head(self.recipe, self.layout, named, tables)
         if self.recipe.suppressors == "selected":
-            results, is_exact = by_selection(head, self.unroll, head.steps(1))
+            results, is_exact = by_selection(head, self.unroll)
         else:
             results, is_exact = InRankOrder(head, self.unroll).run()
 
