@@ -70,6 +70,15 @@ def race(contenders: Contenders, inputs: Sequence[Any], seconds: float = 0.03) -
     return {name: float(np.median(values)) for name, values in medians.items()}
 
 
+def race_through(contenders: Contenders, inputs: Sequence[Any]) -> dict[str, float]:
+    """Mean seconds for a call, when no call has the input of the one before."""
+    passes = {
+        name: lambda _, call=call: [call(value) for value in inputs]
+        for name, call in contenders.items()
+    }
+    return {name: seconds / len(inputs) for name, seconds in race(passes, range(5)).items()}
+
+
 class Table(NamedTuple):
     title: str
     header: Sequence[str]

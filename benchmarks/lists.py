@@ -17,7 +17,7 @@ import torchvision
 from openvino import opset13
 
 import nmsfuse
-from benchmarks.common import Contenders, Table, micros, race, times
+from benchmarks.common import Contenders, Table, micros, race, race_through, times
 from benchmarks.scenes import SCENES, crowd
 
 IOU = 0.5
@@ -50,7 +50,12 @@ def in_every_form(boxes: Any, scores: Any) -> dict[str, Any]:
 
 
 def row(
-    label: Any, own: Any, peers: Contenders, scenes: list[Any], inexact: tuple[str, ...] = ()
+    label: Any,
+    own: Any,
+    peers: Contenders,
+    scenes: list[Any],
+    inexact: tuple[str, ...] = (),
+    in_turn: bool = False,
 ) -> list[Any]:
     kept = set(np.asarray(own(scenes[0])).tolist())
     for name, peer in peers.items():
@@ -58,7 +63,7 @@ def row(
         differing = kept ^ set(np.ravel(peer(scenes[0])).tolist())
         if name not in inexact and len(differing) > len(kept) // 2000:
             raise SystemExit(f"{name} differs in {len(differing)} of {len(kept)} boxes on {label}")
-    result = race({"ours": own, **peers}, scenes)
+    result = (race_through if in_turn else race)({"ours": own, **peers}, scenes)
     mine, fastest = result.pop("ours"), min(result, key=result.__getitem__)
     return [
         label,
@@ -79,6 +84,12 @@ def small_rows() -> Iterator[list[Any]]:
         scenes = [in_every_form(*crowd(size, seed)) for seed in range(9)]
         peer = {"torchvision": upright_peers(size)["torchvision"]}
         yield row(f"{size}, tensors", lambda s: nmsfuse.nms(*s["tensors"], IOU), peer, scenes)
+
+
+def unseen_row(size: int = 1000) -> list[Any]:
+    """A processor learns the branches of a short call that is repeated. These are too many."""
+    scenes = [in_every_form(*crowd(size, seed)) for seed in range(300)]
+    return row(f"{size:,}, new at each call", on_arrays, upright_peers(size), scenes, in_turn=True)
 
 
 def survives(peer: Any, scenes: list[Any]) -> bool:
@@ -147,7 +158,7 @@ def tables() -> Iterator[Table]:
     for size in (1000, 10_000, 100_000, 1_000_000):
         scenes = [in_every_form(*crowd(size, seed)) for seed in range(5 if size < 10**6 else 2)]
         rows.append(row(f"{size:,}", on_arrays, upright_peers(size), scenes))
-    yield Table("lists", header, rows + list(rotated_rows()))
+    yield Table("lists", header, [*rows, unseen_row(), *rotated_rows()])
 
     rows = []
     for name, scene in SCENES.items():
