@@ -17,11 +17,20 @@ NMSFUSE_INLINE Floats raised(Floats best, Floats next) { return xsimd::max(best,
 
 NMSFUSE_INLINE bool none_of_four_above(const float* values, Floats floors) {
   // The processor's own prefetcher stops at the end of each page.
-  for (int line = 0; line < 4 * kLanes; line += 16) prefetch(values + line, 4096);
+  for (int line = 0; line < 4 * kLanes; line += 16) prefetch(values + line, 1536);
   const Floats first = raised(raised(floors, load(values)), load(values + kLanes));
   const Floats second =
       raised(raised(floors, load(values + 2 * kLanes)), load(values + 3 * kLanes));
   return xsimd::all(raised(first, second) <= floors);
+}
+
+// Moves `i` on, four vectors at a time. Returns true at four that may hold a value above the
+// floor, and false when fewer than four are left.
+NMSFUSE_INLINE bool find_above(const float* values, int count, Floats floors, int& i) {
+  const float *next = values + i, *const end = next + (count - i) / (4 * kLanes) * (4 * kLanes);
+  while (next != end && none_of_four_above(next, floors)) next += 4 * kLanes;
+  i = static_cast<int>(next - values);
+  return next != end;
 }
 
 // From 1 to kLanes. A vector that straddles two cache lines is slower to load.
@@ -42,8 +51,7 @@ int above(const float* values, int count, float floor, int* positions) {
     note(bits_at(0) & first_lanes(steps_to_alignment(values)));
     i = steps_to_alignment(values);
   }
-  for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
-    if (none_of_four_above(values + i, floors)) continue;
+  for (; find_above(values, count, floors, i); i += 4 * kLanes) {
     note(bits_at(0) | bits_at(1) | bits_at(2) | bits_at(3));
   }
   for (; i + kLanes <= count; i += kLanes) note(bits_at(0));
@@ -58,7 +66,7 @@ int above(const float* values, int count, float floor, int* positions) {
 int clear_run(const float* values, int count, float floor) {
   if (count < kLanes || xsimd::any(load(values) > floor)) return 0;
   int i = steps_to_alignment(values);
-  while (i + 4 * kLanes <= count && none_of_four_above(values + i, Floats(floor))) i += 4 * kLanes;
+  find_above(values, count, Floats(floor), i);
   return i;
 }
 
@@ -120,9 +128,7 @@ void raise_best(const float* values, int count, float floor, float label, const 
   // Raising twice changes nothing, so vectors may overlap, and all between the ends are aligned.
   try_at(0);
   int i = steps_to_alignment(values);
-  for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
-    if (!none_of_four_above(values + i, floors)) raise(i, 4);
-  }
+  for (; find_above(values, count, floors, i); i += 4 * kLanes) raise(i, 4);
   for (; i < count; i += kLanes) try_at(lesser(i, count - kLanes));
 }
 
