@@ -128,8 +128,17 @@ class LevelScan {
     const Maxima maxima{room_.values.data(), room_.values.data() + room, room_.is_open.data()};
     float spare[kChunk];
     const int step = scores_.is_half ? kChunk : anchors;
+    const bool packed = !scores_.is_half && scores_.channel_stride == anchors;
     for (int channel = 0; channel < channels_; ++channel) {
-      for (int done = 0, size = 0; done < anchors; done += size) {
+      int done = 0;
+      if (packed) {
+        // Straight across the classes that have no candidate.
+        const float* rest = scores_.address<float>(image_.index, 0, channel);
+        const int clear = simd_.clear_run(rest, (channels_ - channel) * anchors, floor);
+        channel += clear / anchors;
+        done = clear % anchors / Maxima::kPage * Maxima::kPage;
+      }
+      for (int size = 0; channel < channels_ && done < anchors; done += size) {
         size = lesser(step, anchors - done);
         const float* row = floats(scores_, channel * scores_.channel_stride + done, 1, size, spare);
         simd_.raise_best(row, size, floor, static_cast<float>(channel), maxima.from(done));
