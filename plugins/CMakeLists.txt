@@ -88,7 +88,7 @@ endif()
 
 if(NMSFUSE_PYTHON)
   nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE python/module.cpp)
-  target_link_libraries(_native PRIVATE nmsfuse_cpu)
+  target_link_libraries(_native PRIVATE nmsfuse_cpu Python::NumPy)
   install(TARGETS _native LIBRARY DESTINATION nmsfuse)
 endif()
 

@@ -76,7 +76,7 @@ endif()
 decide(TENSORRT "${has_tensorrt}" "it needs nvcc, and TENSORRT_ROOT set to TensorRT 10.3 or later")
 
 if(NMSFUSE_PYTHON)
-  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
   find_package(nanobind CONFIG REQUIRED)
 endif()
 if(NMSFUSE_ONNXRUNTIME OR NMSFUSE_PYTHON OR NMSFUSE_TESTS)

@@ -1,4 +1,5 @@
 // The CPU kernels on any array that speaks DLPack or the buffer protocol, with no copy.
+#define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/map.h>
@@ -6,6 +7,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
+#include <numpy/arrayobject.h>
 
 #include <algorithm>
 
@@ -35,23 +37,15 @@ std::vector<std::string> instruction_sets() {
   return names;
 }
 
-// Set once, when the module loads, and never released.
-struct {
-  nb::handle empty, int32, int64, float32;
-} numpy;
-
-// Asking NumPy for an array costs half as much as giving it memory of our own.
+// Through NumPy's own API, which takes a fraction of the time that wrapping our memory would.
 template <class T, class... Sizes>
-nb::object new_array(T*& data, Sizes... shape) {
-  const nb::handle type = std::is_same_v<T, float>     ? numpy.float32
-                          : std::is_same_v<T, int32_t> ? numpy.int32
-                                                       : numpy.int64;
-  nb::object array = numpy.empty(nb::make_tuple(shape...), type);
-  Py_buffer view;
-  if (PyObject_GetBuffer(array.ptr(), &view, PyBUF_WRITABLE) != 0) throw nb::python_error();
-  data = static_cast<T*>(view.buf);
-  PyBuffer_Release(&view);
-  return array;
+nb::object new_array(T*& data, Sizes... sizes) {
+  const int type = std::is_same_v<T, float> ? NPY_FLOAT32 : sizeof(T) == 4 ? NPY_INT32 : NPY_INT64;
+  const npy_intp shape[] = {static_cast<npy_intp>(sizes)...};
+  PyObject* array = PyArray_SimpleNew(sizeof...(sizes), shape, type);
+  if (!array) throw nb::python_error();
+  data = static_cast<T*>(PyArray_DATA(reinterpret_cast<PyArrayObject*>(array)));
+  return nb::steal(array);
 }
 
 Tensor tensor_of(const Array& array) {
@@ -121,11 +115,7 @@ nb::object keep(const Array& boxes, const Array& scores, const std::optional<Gro
 
 NB_MODULE(_native, module) {
   using namespace nmsfuse;
-  const nb::module_ numpy = nb::module_::import_("numpy");
-  const auto type = [&](const char* name) { return numpy.attr("dtype")(name).release(); };
-  python::numpy = {nb::object(numpy.attr("empty")).release(), type("int32"), type("int64"),
-                   type("float32")};
-
+  if (PyArray_ImportNumPyAPI() < 0) throw nb::python_error();
   nb::class_<Node>(module, "Node")
       .def(nb::init<const Attributes&>(), "attributes"_a)
       .def("run", python::run, "inputs"_a, "instruction_set"_a = nb::none());
