@@ -118,3 +118,4 @@ def test_distance_bins_are_the_mean_of_their_softmax(name, spread):
     means = torch.from_numpy(logits[0, 3:]).double().softmax(2).numpy() @ np.arange(16)
     assert found.indices[0].tolist() == list(range(3, 200))
     np.testing.assert_allclose(found.boxes[0], means * [-1, -1, 1, 1], rtol=1e-6, atol=1e-20)
+    assert not found.boxes[0][means == 0].any()

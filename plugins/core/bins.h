@@ -10,18 +10,20 @@ struct Sides {
 };
 
 // e^x for x <= 0, to two units in the last place. Unlike expf it can be vectorised, and it rounds
-// the same way on every device. Weights below e^-60 cannot move a mean, and would be denormal soon.
+// the same way on every device. What would be denormal is zero.
 NMSFUSE_INLINE float softmax_weight(float x) {
   constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+  constexpr float kLowest = -87;
   constexpr double kLog2 = 0.6931471805599453;
   constexpr float kLog2Head = 0x1.62ep-1f, kLog2Tail = static_cast<float>(kLog2 - kLog2Head);
-  x = greater(x, -60.0f);
+  x = greater(x, kLowest);
   const float shifted = x * static_cast<float>(1 / kLog2) + kRounder, twos = shifted - kRounder;
   const float r = (x - twos * kLog2Head) - twos * kLog2Tail, r2 = r * r;
   const float series =
       r + r2 * ((1.0f / 2 + r * (1.0f / 6)) +
                 r2 * ((1.0f / 24 + r * (1.0f / 120)) + r2 * (1.0f / 720 + r * (1.0f / 5040))));
-  return (1 + series) * bit_cast<float>((bit_cast<uint32_t>(shifted) + 127) << 23);
+  const uint32_t power = (bit_cast<uint32_t>(shifted) + 127) << 23;
+  return (1 + series) * bit_cast<float>(power & (0u - (x > kLowest)));
 }
 
 // `logits` holds each side's bins in turn. A side with a logit that is not finite gives NaN.

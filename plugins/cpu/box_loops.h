@@ -6,7 +6,6 @@
 #include "cpu/simd.h"
 
 namespace nmsfuse::cpu {
-
 namespace {
 
 NMSFUSE_INLINE Upright<Floats> boxes_at(const BoxBlock& block, int i) {
@@ -71,9 +70,8 @@ NMSFUSE_FLATTEN uint32_t pack(BoxBlock& block, const float* scores, int count,
     block.set(i, box);
     reaches.set(i, reach_of(box));
   }
-  const uint32_t lanes = first_lanes(count) & lanes_where([&](int i) {
-                           return load(zeros + i) == load(scores + i) * 0.0f;
-                         });
+  const auto are_finite = [&](int i) { return load(zeros + i) == load(scores + i) * 0.0f; };
+  const uint32_t lanes = first_lanes(count) & lanes_where(are_finite);
   bounds = {-largest(lanes, [&](int i) { return -load(reaches.x1 + i); }),
             -largest(lanes, [&](int i) { return -load(reaches.y1 + i); }),
             largest(lanes, [&](int i) { return load(reaches.x2 + i); }),
@@ -97,8 +95,8 @@ uint32_t at_least(const float* scores, float least) {
 }
 
 int best_lane(const float* scores, uint32_t lanes) {
-  return lowest_bit(lanes &
-                    at_least(scores, largest(lanes, [&](int i) { return load(scores + i); })));
+  const float best = largest(lanes, [&](int i) { return load(scores + i); });
+  return lowest_bit(lanes & at_least(scores, best));
 }
 
 }  // namespace

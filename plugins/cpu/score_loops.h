@@ -6,7 +6,6 @@
 #include "cpu/vectors.h"
 
 namespace nmsfuse::cpu {
-
 namespace {
 
 static_assert(4 * kLanes <= Maxima::kPage);
