@@ -92,6 +92,19 @@ def unseen_row(size: int = 1000) -> list[Any]:
     return row(f"{size:,}, new at each call", on_arrays, upright_peers(size), scenes, in_turn=True)
 
 
+def other_form_rows(size: int = 10_000) -> Iterator[list[Any]]:
+    """Only contiguous float32 goes into the index as it is."""
+    scenes = [in_every_form(*crowd(size, seed)) for seed in range(5)]
+    for scene in scenes:
+        scene["rows"] = np.column_stack([scene["boxes"], scene["scores"]])
+    calls = {
+        "columns of one array": lambda s: nmsfuse.nms(s["rows"][:, :4], s["rows"][:, 4], IOU),
+        "float64": lambda s: nmsfuse.nms(s["boxes64"], s["scores64"], IOU),
+    }
+    for form, call in calls.items():
+        yield row(f"{size:,}, {form}", call, upright_peers(size), scenes)
+
+
 def survives(peer: Any, scenes: list[Any]) -> bool:
     try:
         for scene in scenes:
@@ -158,7 +171,7 @@ def tables() -> Iterator[Table]:
     for size in (1000, 10_000, 100_000, 1_000_000):
         scenes = [in_every_form(*crowd(size, seed)) for seed in range(5 if size < 10**6 else 2)]
         rows.append(row(f"{size:,}", on_arrays, upright_peers(size), scenes))
-    yield Table("lists", header, [*rows, unseen_row(), *rotated_rows()])
+    yield Table("lists", header, [*rows, unseen_row(), *other_form_rows(), *rotated_rows()])
 
     rows = []
     for name, scene in SCENES.items():
