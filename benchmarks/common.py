@@ -56,6 +56,13 @@ def in_onnxruntime(model: onnx.ModelProto, threads: int = 1) -> Callable[[Arrays
     return functools.partial(session.run, [output.name for output in model.graph.output])
 
 
+def in_openvino(outputs: Sequence[Any], inputs: Sequence[Any]) -> Any:
+    import openvino  # gpu-check uses this module where there is none
+
+    settings = {"INFERENCE_NUM_THREADS": 1, "INFERENCE_PRECISION_HINT": "f32"}
+    return openvino.Core().compile_model(openvino.Model(outputs, inputs), "CPU", settings)
+
+
 def race(contenders: Contenders, inputs: Sequence[Any], seconds: float = 0.03) -> dict[str, float]:
     """Median seconds for a call, with warm caches. The contenders take turns on each input."""
     medians: dict[str, list[float]] = {name: [] for name in contenders}
@@ -70,13 +77,18 @@ def race(contenders: Contenders, inputs: Sequence[Any], seconds: float = 0.03) -
     return {name: float(np.median(values)) for name, values in medians.items()}
 
 
-def race_through(contenders: Contenders, inputs: Sequence[Any]) -> dict[str, float]:
-    """Mean seconds for a call, when no call has the input of the one before."""
-    passes = {
+def in_turn(contenders: Contenders, inputs: Sequence[Any]) -> Contenders:
+    """Each contender as one call, which goes through all of `inputs`."""
+    return {
         name: lambda _, call=call: [call(value) for value in inputs]
         for name, call in contenders.items()
     }
-    return {name: seconds / len(inputs) for name, seconds in race(passes, range(5)).items()}
+
+
+def race_through(contenders: Contenders, inputs: Sequence[Any]) -> dict[str, float]:
+    """Mean seconds for a call, when no call has the input of the one before."""
+    passes = race(in_turn(contenders, inputs), range(5))
+    return {name: seconds / len(inputs) for name, seconds in passes.items()}
 
 
 class Table(NamedTuple):

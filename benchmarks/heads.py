@@ -7,7 +7,16 @@ from typing import Any
 import numpy as np
 
 from benchmarks import head_peers
-from benchmarks.common import Contenders, Table, in_onnxruntime, micros, race, real_heads, times
+from benchmarks.common import (
+    Contenders,
+    Table,
+    in_onnxruntime,
+    in_turn,
+    micros,
+    race,
+    real_heads,
+    times,
+)
 from nmsfuse.arrays import Array, Arrays
 from nmsfuse.exporters.plugin import plugin_model
 from nmsfuse.exporters.standard import standard_model
@@ -58,12 +67,9 @@ def plugin_rows(model: str, score: float) -> Iterator[list[Any]]:
     sixteen = (equal * 2)[:16]
     joined = batched(layout, sixteen)
     at_once = ours(recipe, layout, joined)
-    in_turn = {
-        name: lambda _, peer=peer: [peer(head) for head in sixteen] for name, peer in peers.items()
-    }
     for batch, result in (
         (1, race({"plugin": plugin, **peers}, equal)),
-        (16, race({"plugin": at_once, **in_turn}, [joined] * 3, seconds=0.1)),
+        (16, race({"plugin": at_once, **in_turn(peers, sixteen)}, [joined] * 3, seconds=0.1)),
     ):
         own = result.pop("plugin")
         yield [

@@ -10,14 +10,13 @@ from typing import Any
 import cv2
 import lsnms
 import numpy as np
-import openvino
 import powerboxes
 import torch
 import torchvision
 from openvino import opset13
 
 import nmsfuse
-from benchmarks.common import Contenders, Table, micros, race, race_through, times
+from benchmarks.common import Contenders, Table, in_openvino, micros, race, race_through, times
 from benchmarks.scenes import SCENES, crowd
 
 IOU = 0.5
@@ -55,7 +54,7 @@ def row(
     peers: Contenders,
     scenes: list[Any],
     inexact: tuple[str, ...] = (),
-    in_turn: bool = False,
+    timer: Any = race,
 ) -> list[Any]:
     kept = set(np.asarray(own(scenes[0])).tolist())
     for name, peer in peers.items():
@@ -63,7 +62,7 @@ def row(
         differing = kept ^ set(np.ravel(peer(scenes[0])).tolist())
         if name not in inexact and len(differing) > len(kept) // 2000:
             raise SystemExit(f"{name} differs in {len(differing)} of {len(kept)} boxes on {label}")
-    result = (race_through if in_turn else race)({"ours": own, **peers}, scenes)
+    result = timer({"ours": own, **peers}, scenes)
     mine, fastest = result.pop("ours"), min(result, key=result.__getitem__)
     return [
         label,
@@ -89,7 +88,9 @@ def small_rows() -> Iterator[list[Any]]:
 def unseen_row(size: int = 1000) -> list[Any]:
     """A processor learns the branches of a short call that is repeated. These are too many."""
     scenes = [in_every_form(*crowd(size, seed)) for seed in range(300)]
-    return row(f"{size:,}, new at each call", on_arrays, upright_peers(size), scenes, in_turn=True)
+    return row(
+        f"{size:,}, new at each call", on_arrays, upright_peers(size), scenes, timer=race_through
+    )
 
 
 def other_form_rows(size: int = 10_000) -> Iterator[list[Any]]:
@@ -126,10 +127,7 @@ def rotated_rows() -> Iterator[list[Any]]:
             scenes.append({"boxes": boxes, "scores": scores, "degrees": degrees, "rects": rects})
         inputs = [opset13.parameter(shape, np.float32) for shape in ([1, size, 5], [1, 1, size])]
         node = opset13.nms_rotated(*inputs, np.int64(size), np.float32(IOU), np.float32(0))
-        settings = {"INFERENCE_NUM_THREADS": 1, "INFERENCE_PRECISION_HINT": "f32"}
-        compiled = openvino.Core().compile_model(
-            openvino.Model([node.output(0)], inputs), "CPU", settings
-        )
+        compiled = in_openvino([node.output(0)], inputs)
         peers = {
             "OpenCV": lambda s: cv2.dnn.NMSBoxesRotated(s["rects"], s["scores"], 0, IOU),
             "OpenVINO": lambda s, run=compiled: run([s["boxes"][None], s["scores"][None, None]])[0][

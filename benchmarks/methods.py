@@ -10,12 +10,11 @@ from typing import Any
 import cv2
 import ensemble_boxes
 import numpy as np
-import openvino
 import torch
-from openvino import opset8
+from openvino import opset9
 
 from benchmarks import head_peers
-from benchmarks.common import Contenders, Table, micros, race, real_heads, times
+from benchmarks.common import Contenders, Table, in_openvino, micros, race, real_heads, times
 from benchmarks.heads import SCORES, ours
 from nmsfuse.arrays import Arrays
 from nmsfuse.exporters.standard import standard_model
@@ -38,32 +37,51 @@ def installable_peers(method: str, recipe: Recipe, layout: Layout, like: Arrays)
             rects.astype(np.int32), scores, recipe.score, recipe.iou, recipe.max_det, recipe.sigma
         )
 
-    def weighted(boxes: Any, scores: Any, classes: Any) -> Any:
-        return len(boxes) and ensemble_boxes.non_maximum_weighted(
-            [boxes.clip(0, 640) / 640], [scores], [classes], iou_thr=recipe.iou
-        )
+    def by_ensemble_boxes(function: Any, **options: Any) -> Callable[[Arrays], Any]:
+        def run(boxes: Any, scores: Any, classes: Any) -> Any:
+            return len(boxes) and function(
+                [boxes.clip(0, 640) / 640], [scores], [classes], iou_thr=recipe.iou, **options
+            )
 
-    inputs = [opset8.parameter(shape, np.float32) for shape in ([1, -1, 4], [1, 1, -1])]
-    node = opset8.matrix_nms(
-        *inputs, "score", keep_top_k=recipe.max_det, decay_function="gaussian",
-        gaussian_sigma=1 / recipe.sigma, post_threshold=recipe.score,
-    )  # fmt: skip
-    settings = {"INFERENCE_NUM_THREADS": 1, "INFERENCE_PRECISION_HINT": "f32"}
-    matrix = openvino.Core().compile_model(
-        openvino.Model([node.output(0)], inputs), "CPU", settings
-    )
+        return filtered(run)
 
-    def matrix_in_openvino(boxes: Any, scores: Any, classes: Any) -> Any:
-        apart = boxes + classes[:, None].astype(np.float32) * 2048
-        return len(boxes) and matrix([apart[None], scores[None, None]])
+    def by_openvino(operator: Any, *arguments: Any, **options: Any) -> Callable[[Arrays], Any]:
+        inputs = [opset9.parameter(shape, np.float32) for shape in ([1, -1, 4], [1, 1, -1])]
+        compiled = in_openvino(operator(*inputs, *arguments, **options).outputs()[:1], inputs)
 
-    return {
-        "cluster": {"OpenCV": head_peers.peers(recipe, layout, like)["OpenCV"]},
-        "soft": {"OpenCV": filtered(soft_in_opencv)},
-        "matrix": {"OpenVINO": filtered(matrix_in_openvino)},
-        "weighted": {"ensemble-boxes": filtered(weighted)},
-        "weighted-greedy": {"ensemble-boxes": filtered(weighted)},
-    }.get(method, {})
+        def run(boxes: Any, scores: Any, classes: Any) -> Any:
+            apart = boxes + classes[:, None].astype(np.float32) * 2048
+            return len(boxes) and compiled([apart[None], scores[None, None]])
+
+        return filtered(run)
+
+    def nms_by_openvino(iou: float, sigma: float) -> Callable[[Arrays], Any]:
+        limits = np.int64(recipe.max_det), *np.float32([iou, recipe.score, sigma])
+        return by_openvino(opset9.non_max_suppression, *limits)
+
+    if method == "cluster":
+        return {
+            "OpenCV": head_peers.peers(recipe, layout, like)["OpenCV"],
+            "OpenVINO": nms_by_openvino(recipe.iou, 0),
+            "ensemble-boxes": by_ensemble_boxes(ensemble_boxes.nms),
+        }
+    if method == "soft":
+        return {
+            "OpenCV": filtered(soft_in_opencv),
+            "OpenVINO": nms_by_openvino(1, recipe.sigma / 2),
+            "ensemble-boxes": by_ensemble_boxes(
+                ensemble_boxes.soft_nms, sigma=recipe.sigma, thresh=recipe.score
+            ),
+        }
+    if method == "matrix":
+        matrix = by_openvino(
+            opset9.matrix_nms, "score", keep_top_k=recipe.max_det, decay_function="gaussian",
+            gaussian_sigma=1 / recipe.sigma, post_threshold=recipe.score,
+        )  # fmt: skip
+        return {"OpenVINO": matrix}
+    if method in ("weighted", "weighted-greedy"):
+        return {"ensemble-boxes": by_ensemble_boxes(ensemble_boxes.non_maximum_weighted)}
+    return {}
 
 
 def method_rows(method: str) -> Iterator[list[Any]]:
@@ -87,13 +105,15 @@ def method_rows(method: str) -> Iterator[list[Any]]:
             "cluster": lambda head, run=plain.run: run([*head.values()][:1]),
             "onnx": ours(recipe, layout, inputs[0], standard_model),
         }
-        own, cluster, graph, peer = race({**contenders, **peers}, inputs, seconds=0.02).values()
+        result = race({**contenders, **peers}, inputs, seconds=0.02)
+        own, cluster, graph = (result.pop(name) for name in contenders)
+        fastest, peer = min(result.items(), key=lambda item: item[1])
         yield [
             f"`{method}`",
             score,
             micros(own),
             f"{own / cluster:.2f}",
-            *peers,
+            fastest,
             micros(peer),
             times(peer / own),
             micros(graph),
@@ -106,7 +126,7 @@ def tables() -> Iterator[Table]:
         "Score",
         "Kernel",
         "Over `cluster`",
-        "Peer",
+        "Fastest peer",
         "Its time",
         "Gain",
         "`onnx` target",
