@@ -72,8 +72,8 @@ def test_a_list_too_long_for_one_pass():
 
 
 @pytest.mark.parametrize(("box", "iou"), [([0, 0, 0, 0], 0.5), ([0, 0, 9, 9], 1)])
-def test_boxes_that_cannot_be_suppressed_do_not_meet_in_pairs(box, iou):
-    """Meeting them would take many minutes."""
+def test_boxes_that_cannot_be_suppressed_are_all_kept(box, iou):
+    """So many that comparing them in pairs would stall the suite."""
     size = 3_000_000
     kept = nmsfuse.nms(np.tile(np.float32(box), (size, 1)), np.zeros(size, np.float32), iou)
     np.testing.assert_array_equal(kept, np.arange(size))

@@ -13,7 +13,7 @@ from nmsfuse.runtime.attach import attach
 from nmsfuse.runtime.detect import Found, Predictor
 from nmsfuse.runtime.drawing import run_lengths
 from nmsfuse.runtime.pictures import read_picture
-from nmsfuse.runtime.record import Fused, ModelSource, load_fused, load_model, read_record
+from nmsfuse.runtime.record import Fused, ModelSource, load_model, read_record
 from nmsfuse.runtime.summary import settings_summary
 from nmsfuse.spec import Settings
 
@@ -46,9 +46,8 @@ def evaluate(
     """
     require("faster_coco_eval", extra="eval")
     nms = nms or Settings()
-    if read_record(load_model(model).proto) and not options and not nms.given():
-        fused = load_fused(model)
-    else:
+    fused = None if options or nms.given() else _if_fused(model)
+    if fused is None:
         target = targets_for(engine)[-1]
         fused = attach(model, nms.over(FOR_AP), **{"target": target, **options})
     samples = read_labels(images, annotations, fused.record)
@@ -74,6 +73,12 @@ def evaluate(
 def detections_counted(samples: Sequence[Sample], max_det: int) -> int:
     """For each picture and class: COCO's 100, unless the labels alone are more than that."""
     return max(max_det, _COCO_LIMIT) if most_of_a_class(samples) > _COCO_LIMIT else _COCO_LIMIT
+
+
+def _if_fused(source: ModelSource) -> Fused | None:
+    model = load_model(source)
+    record = read_record(model.proto)
+    return Fused(model, record) if record else None
 
 
 def _kinds(fused: Fused, samples: Sequence[Sample]) -> list[str]:

@@ -77,9 +77,10 @@ def detect(
             continue
         run = predictor.run(picture)
         found = predictor.detections(*run)
-        drawn = drawing.draw(picture, found)
         if compare:
             drawn = drawing.before_and_after(picture, predictor.candidates(*run), found)
+        else:
+            drawn = drawing.draw(picture, found)
         stems[path.stem.lower()] += 1
         repeat = stems[path.stem.lower()]
         suffix = ".jpg" if path.suffix.lower() in (".jpg", ".jpeg") else ".png"

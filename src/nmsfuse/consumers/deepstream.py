@@ -122,8 +122,7 @@ def _rescale_channels(fused: Fused, factors: Array) -> None:
     scaled = builder.op(
         "Mul", name, factors if record.frame.channels_last else factors[:, None, None]
     )
-    for node in edit.all_nodes(proto):
-        node.input[:] = [scaled if operand == name else operand for operand in node.input]
+    edit.redirect(proto, {name: scaled})
     edit.splice(proto, builder.model({}))
     edit.sort_nodes(proto)
     how = replace(record.head.preprocess, std=(record.head.preprocess.std[0],) * 3)

@@ -49,8 +49,7 @@ def standard_model(
 def _relay_inputs(model: onnx.ModelProto) -> None:
     """OpenVINO fails on a branch that reads an output of the model, which a head may also be."""
     relayed = {info.name: f"{info.name}_relayed" for info in model.graph.input}
-    for node in edit.all_nodes(model):
-        node.input[:] = [relayed.get(name, name) for name in node.input]
+    edit.redirect(model, relayed)
     for name, relay in relayed.items():
         model.graph.node.insert(0, onnx.helper.make_node("Identity", [name], [relay]))
 

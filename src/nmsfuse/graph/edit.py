@@ -77,6 +77,12 @@ def rename(model: onnx.ModelProto, new_name: Callable[[str], str]) -> None:
             node.output[:] = [name and new_name(name) for name in node.output]
 
 
+def redirect(model: onnx.ModelProto, sources: Mapping[str, str]) -> None:
+    """Nodes that read one of these tensors read the other instead."""
+    for node in all_nodes(model):
+        node.input[:] = [sources.get(name, name) for name in node.input]
+
+
 def keep_only(items: Any, wanted: Callable[[Any], bool]) -> None:
     """Filter a protobuf list without copying what stays."""
     for position in reversed(range(len(items))):

@@ -98,12 +98,9 @@ def _keep_tensors(boxes: Any, scores: Any, groups: Any, iou: float, width: int) 
         from nmsfuse.runtime.cuda import kernels
 
         return kernels().keep(corners, scores, groups, float(iou))
-    arrays = (
-        None if tensor is None else tensor.cpu().numpy() for tensor in (corners, scores, groups)
-    )
-    return torch.from_numpy(keep(next(arrays), next(arrays), next(arrays), float(iou), width)).to(
-        boxes.device
-    )
+    listed = None if groups is None else groups.cpu().numpy()
+    kept = keep(corners.cpu().numpy(), scores.cpu().numpy(), listed, float(iou), width)
+    return torch.from_numpy(kept).to(boxes.device)
 
 
 def _check(boxes: Any, scores: Any, groups: Any, iou: float, width: int) -> None:
