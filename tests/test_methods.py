@@ -13,7 +13,7 @@ from nmsfuse.graph.edit import all_nodes
 from nmsfuse.runtime.engines import open_engine
 from nmsfuse.spec import Detections, Layout, Settings
 from tests.support import implementations
-from tests.support.scenes import MASK_SIDE, SIZES, assert_parity, hard_scene
+from tests.support.scenes import MASK_SIDE, SIZES, assert_parity, hard_scene, one_image, square
 from tests.support.tensorrt_rtx import assert_builds
 from tests.support.variants import MASK_VARIANTS, VARIANTS
 
@@ -119,6 +119,65 @@ def test_both_ways_of_selecting_run_in_two_engines_and_build(variant, tmp_path):
             found = Detections(*run(tensors).values())
             assert_parity(recipe, Layout.plain(3, recipe.predictions), tensors, found)
     assert_builds(fused, tmp_path)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(
+    "given",
+    [
+        {},
+        {"decay": "linear", "plus_one": True, "multi_label": True},
+        {"adaptive": True, "overlap": "ios", "min_score": 0.01, "top_k": 200},
+        {"class_scores": {2: 0.6}, "class_groups": [[0, 2]], "multi_label": True},
+        {"method": "softer", "agnostic": True, "min_score": 0.4},
+    ],
+    ids=str,
+)
+def test_soft_gives_the_same_bits_for_any_max_det(given, seed):
+    """The CPU decays by vectors at the larger one, and a pair at a time at the smaller."""
+    recipe = Settings(**{"method": "soft", "score": 0.05, "max_det": 300, **given}).recipe(3)
+    layout, tensors = Layout.plain(3, recipe.predictions), hard_scene(recipe, seed, 400)
+    many = implementations.on_cpu(recipe, layout)(tensors)
+    few = implementations.on_cpu(replace(recipe, max_det=25), layout)(tensors)
+    assert_parity(recipe, layout, tensors, many)
+    for name in ("indices", "classes", "scores", "boxes"):
+        np.testing.assert_array_equal(getattr(few, name), getattr(many, name)[:, :25])
+
+
+@pytest.mark.parametrize("top_k", [None, 3])
+@pytest.mark.parametrize("name", implementations.QUICK)
+def test_a_score_that_decays_into_a_tie_yields_to_the_lower_anchor(name, top_k):
+    """Two halves of a box, and the box itself."""
+    tensors = one_image([square(10), square(0), [0, 0, 20, 10]], [0.375, 1, 0.75])
+    found = implementations.detections(
+        implementations.QUICK[name], tensors, method="soft", decay="linear", score=0.1, top_k=top_k
+    )
+    assert (found.indices.tolist(), found.scores.tolist()) == ([1, 0, 2], [1, 0.375, 0.1875])
+
+
+@pytest.mark.parametrize("size", [1023, 1024, 1025])
+def test_soft_around_the_largest_group_that_is_decayed_by_vectors(size):
+    recipe, layout = Settings("soft", score=0.01).recipe(1), Layout.plain(1)
+    rng = np.random.default_rng(size)
+    boxes = [square(*corner) for corner in rng.integers(0, 50, (size, 2))]
+    tensors = one_image(boxes, [*rng.integers(1, 8, size - 1) / 8, 1])
+    found = implementations.on_cpu(recipe, layout)(tensors)
+    assert_parity(recipe, layout, tensors, found)
+    assert found.indices[0, 0] == size - 1
+
+
+@pytest.mark.parametrize("name", implementations.KERNELS)
+def test_gaussian_decay_is_exact_down_to_the_least_float(name):
+    """Pairs that lie apart, with an overlap of width / 1024. Past e^-104 a score is zero."""
+    widths = np.arange(10, 1024, 10)
+    boxes = [[0, 9 * i, w, 9 * i + 1] for i, width in enumerate(widths) for w in (1024, width)]
+    tensors = one_image(boxes, np.ones(len(boxes)))
+    found = implementations.detections(
+        implementations.KERNELS[name], tensors, method="soft", sigma=1 / 128, min_score=0
+    )
+    decayed = np.exp(-128 * (widths / 1024) ** 2).astype(np.float32)
+    expected = np.r_[np.ones_like(decayed), decayed[decayed > 0]]
+    np.testing.assert_array_max_ulp(found.scores, expected, maxulp=1)
 
 
 def test_masks_on_the_plugin_are_refused_with_the_reason():

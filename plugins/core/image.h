@@ -29,6 +29,12 @@ class Image {
   NMSFUSE_INLINE int anchor_of(int id) const { return id / job.codec.classes; }
   NMSFUSE_INLINE int class_of(int id) const { return id % job.codec.classes; }
 
+  NMSFUSE_INLINE int groups() const { return recipe.agnostic ? 1 : job.codec.classes; }
+
+  NMSFUSE_INLINE int group_of(int label) const {
+    return recipe.agnostic ? 0 : job.class_groups ? job.class_groups[label] : label;
+  }
+
   NMSFUSE_INLINE float score_limit(int label) const {
     return job.class_scores && job.class_scores[label] >= 0 ? job.class_scores[label] : score_;
   }
@@ -73,7 +79,7 @@ class Image {
   NMSFUSE_INLINE bool load(Key key, Candidate<Shape>& candidate) const {
     const int id = id_of(key), anchor = anchor_of(id), label = class_of(id);
     candidate.key = key;
-    candidate.group = recipe.agnostic ? 0 : job.class_groups ? job.class_groups[label] : label;
+    candidate.group = group_of(label);
     candidate.score = recipe.rank == Rank::kQuality ? score_at(id)
                       : ranks_logits_               ? sigmoid(value_of(key))
                                                     : value_of(key);

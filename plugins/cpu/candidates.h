@@ -15,6 +15,8 @@ class CandidateStream {
   CandidateStream(const Image& image, RankedKeys& keys)
       : image_(image), keys_(keys), left_(image.recipe.top_k ? image.recipe.top_k : kMaxScores) {}
 
+  const RankedKeys& keys() const { return keys_; }
+
   // Saves the sort, where the order of the rest does not matter.
   void allow_any_order() { in_order_ = image_.recipe.top_k != 0; }
 
@@ -42,7 +44,7 @@ class Shelf {
  public:
   void restart(const Image& image, const Simd& simd, const Reacher& reacher) {
     reacher_ = reacher;
-    forest_.restart(simd, image.recipe.agnostic ? 1 : image.job.codec.classes);
+    forest_.restart(simd, image.groups());
     slots_.clear();
   }
 

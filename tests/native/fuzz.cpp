@@ -1,8 +1,9 @@
 // Random attributes, shapes and values, fit and unfit, for the sanitizers to watch: fuzz ROUNDS.
 // Whatever the parser accepts runs on every instruction set and in the CUDA emulator, in buffers
-// of the exact size. Where no rounding can differ, they must all keep the same boxes.
+// of the exact size. Where no rounding can differ, they must all give the same detections.
 #include <cstdio>
 #include <random>
+#include <tuple>
 
 #include "core/node.h"
 #include "cpu/nms.h"
@@ -46,9 +47,14 @@ class Case {
   }
 
   void choose_method() {
-    maybe("suppressors", {"better", "selected"});
-    maybe("decay", {"gaussian", "linear"});
-    if (attributes.count("decay")) maybe("penalty", {"distance", "matrix"});
+    if (one_in(5)) {
+      // Soft-NMS has a vector loop of its own, which chance would seldom reach.
+      attributes = {{"suppressors", std::string("selected")}, {"decay", std::string("gaussian")}};
+    } else {
+      maybe("suppressors", {"better", "selected"});
+      maybe("decay", {"gaussian", "linear"});
+      if (attributes.count("decay")) maybe("penalty", {"distance", "matrix"});
+    }
     if (one_in(4)) {
       width_ = pick({5, 7});
       attributes["geometry"] = std::string(width_ == 5 ? "rotated" : "box3d");
@@ -65,7 +71,8 @@ class Case {
     }
     set("score", pick({0.0, 0.25, 0.9}));
     set("iou", pick({0.0, 0.3, 0.7, 1.0}));
-    set("max_det", pick({1, 7, 40}));
+    set("max_det", pick({1, 7, 40, 200}));
+    set("sigma", pick({0.5, 0.3, 0.005}));
     set("top_k", pick({0, 0, 5, 600}));
   }
 
@@ -139,15 +146,15 @@ class Case {
   std::vector<std::vector<char>> buffers_;
 };
 
-// Runs the job into dirty outputs, and returns the counts, classes and anchors.
+// Runs the job into dirty outputs, and returns the counts, classes, anchors and scores.
 template <class Run>
-std::vector<std::vector<int32_t>> kept_by(Job job, Run run) {
+auto kept_by(Job job, Run run) {
   const size_t rows = size_t(job.batch) * job.recipe.max_det;
   std::vector<int32_t> count(job.batch, -7), classes(rows, -7), indices(rows, -7);
   std::vector<float> boxes(rows * job.recipe.box_width()), scores(rows);
   job.outputs = {count.data(), boxes.data(), scores.data(), classes.data(), indices.data()};
   run(job);
-  return {count, classes, indices};
+  return std::tuple{count, classes, indices, scores};
 }
 
 bool node_agrees(const Job& job) {
@@ -155,9 +162,10 @@ bool node_agrees(const Job& job) {
     std::vector<char> workspace(cuda::workspace_size(bound) + 1, static_cast<char>(rng()));
     cuda::enqueue(bound, workspace.data() + 1, nullptr);
   });
-  // Products and means are gathered in another order.
+  // Means, and products in rank order, are gathered in another order.
   const Recipe& recipe = job.recipe;
-  const bool is_exact = recipe.vote != Vote::kRelocation && !recipe.decays();
+  const bool is_exact = recipe.vote != Vote::kRelocation &&
+                        (!recipe.decays() || recipe.suppressors == Suppressors::kSelected);
   for (const auto* simd = cpu::available_simd(); *simd; ++simd) {
     const auto on_cpu = kept_by(job, [&](const Job& bound) {
       for (int image = 0; image < bound.batch; ++image) cpu::run(bound, image, **simd);
