@@ -27,9 +27,11 @@ $(BIN)/pip:
 	$@ install -q --upgrade pip
 
 # The package, editable, with the emulator and every CUDA architecture. Warnings are errors.
+# The dependencies go first, in isolation: some come as source, and name their own build tools.
 develop: build/tensorrt-headers | $(BIN)/pip
 	$(BIN)/pip install -q --group build
-	PATH="$(CURDIR)/$(BIN):$$PATH" pip install -q --no-build-isolation -e ".[cpu,eval,dev]" -Cbuild-dir=build/dev \
+	$(BIN)/pip install -q --only-deps ".[cpu,eval,dev]"
+	PATH="$(CURDIR)/$(BIN):$$PATH" pip install -q --no-build-isolation --no-deps -e . -Cbuild-dir=build/dev \
 		-Ccmake.define.NMSFUSE_TESTS=ON -Ccmake.define.NMSFUSE_WERROR=ON
 	$(BIN)/pip uninstall -qqy openvino-telemetry
 
