@@ -166,6 +166,20 @@ def test_soft_around_the_largest_group_that_is_decayed_by_vectors(size):
     assert found.indices[0, 0] == size - 1
 
 
+@pytest.mark.parametrize("top_k", [None, 450])
+@pytest.mark.parametrize("sparse_class", [0, 1])
+def test_soft_with_a_crowded_class_and_a_sparse_one(sparse_class, top_k):
+    """The CPU begins by vectors, and starts again by pairs when it meets the sparse class."""
+    recipe, layout = Settings("soft", score=0.01, top_k=top_k).recipe(2), Layout.plain(2)
+    rng = np.random.default_rng(0)
+    corners = np.r_[rng.uniform(0, 1000, (400, 2)), rng.uniform(0, 30, (100, 2))]
+    classes = np.repeat([sparse_class, 1 - sparse_class], [400, 100])
+    scores = np.eye(2)[classes] * rng.uniform(0.1, 1, (500, 1))
+    tensors = one_image([square(*corner) for corner in corners], scores)
+    found = implementations.on_cpu(recipe, layout)(tensors)
+    assert_parity(recipe, layout, tensors, found)
+
+
 @pytest.mark.parametrize("name", implementations.KERNELS)
 def test_gaussian_decay_is_exact_down_to_the_least_float(name):
     """Pairs that lie apart, with an overlap of width / 1024. Past e^-104 a score is zero."""

@@ -22,7 +22,7 @@ class DecayInVectors {
     load(image, all);
     selections_.clear();
     for (const Group& group : groups_) {
-      if (group.count > 0) select(image, simd, group);
+      if (group.count > 0 && !select(image, simd, group)) return false;
     }
     std::sort(selections_.begin(), selections_.end());
     selections_.resize(lesser<size_t>(selections_.size(), recipe.max_det));
@@ -33,6 +33,8 @@ class DecayInVectors {
  private:
   // Every candidate is decoded, however few are returned.
   static constexpr size_t kMostForADetection = 8;
+  // A group is sparse if its first selections leave more than 15 in 16 scores as they were.
+  static constexpr int kTrialSelections = 8, kMostForAChange = 16;
 
   struct Group {
     int first = 0, count = 0;
@@ -68,7 +70,8 @@ class DecayInVectors {
     }
   }
 
-  void select(const Image& image, const Simd& simd, const Group& group) {
+  // Gives up on a sparse group, whose few neighbours are found faster by a search.
+  bool select(const Image& image, const Simd& simd, const Group& group) {
     Candidate<Box>*const members = &pool_[group.first], *const end = members + group.count;
     // The first of equal scores is selected. Most scans leave them in this order already.
     const auto by_id = [](const auto& a, const auto& b) { return id_of(a.key) < id_of(b.key); };
@@ -79,12 +82,20 @@ class DecayInVectors {
       live.set(i, members[i].shape, members[i].score, image.floor_of(id_of(members[i].key)));
     }
     int best = simd.best_of_row(live.scores, blocks_for(group.count) * kFanOut, 0);
-    for (int left = image.recipe.max_det; left > 0 && best >= 0; --left) {
+    for (int taken = 0; taken < image.recipe.max_det && best >= 0; ++taken) {
+      if (taken == kTrialSelections && is_sparse(members, live)) return false;
       Candidate<Box>& selected = members[best];
       selected.score = std::exchange(live.scores[best], 0.0f);
       selections_.push_back({standing(image, selected), &selected});
       best = simd.decay(image.recipe, selected.shape, selected.threshold, live);
     }
+    return true;
+  }
+
+  static bool is_sparse(const Candidate<Box>* members, const LiveBoxes& live) {
+    int changed = 0;
+    for (int i = 0; i < live.count; ++i) changed += live.scores[i] != members[i].score;
+    return changed * kMostForAChange < live.count;
   }
 
   std::vector<Group> groups_;
