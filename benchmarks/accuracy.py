@@ -1,4 +1,4 @@
-"""COCO AP of fused models, and parity with the reference on every picture."""
+"""COCO AP of fused models, and parity with the reference on every image."""
 
 from collections.abc import Iterator
 from typing import Any

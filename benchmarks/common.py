@@ -1,4 +1,4 @@
-"""The real models and pictures, one way to time, and one way to print."""
+"""The real models and images, one way to time, and one way to print."""
 
 import functools
 import os
@@ -13,10 +13,10 @@ import onnxruntime
 
 import nmsfuse
 from nmsfuse.arrays import Arrays
+from nmsfuse.backends.engines import open_engine, session_options, tapping
 from nmsfuse.graph.tensors import inputs_of
-from nmsfuse.runtime.engines import open_engine, session_options, tapping
-from nmsfuse.runtime.feeds import fused_feeds
-from nmsfuse.runtime.pictures import find_pictures, read_picture
+from nmsfuse.images.feeds import fused_feeds
+from nmsfuse.images.files import find_images, read_image
 from nmsfuse.runtime.record import Record
 
 Contenders = Mapping[str, Callable[[Any], Any]]
@@ -32,20 +32,20 @@ def dataset(model: str) -> Path:
     return data("widerface" if model.startswith(("yunet", "ultraface")) else "coco")
 
 
-def pictures(model: str, count: int) -> list[Path]:
+def images(model: str, count: int) -> list[Path]:
     """Spread over the whole set."""
-    paths = find_pictures(dataset(model) / "images")
+    paths = find_images(dataset(model) / "images")
     return paths[1 :: len(paths) // count][:count]
 
 
 @functools.cache
 def real_heads(model: str, count: int = 16) -> tuple[Record, list[Arrays]]:
-    """The model's own outputs, and any priors, for each of some pictures."""
+    """The model's own outputs, and any priors, for each of some images."""
     fused = nmsfuse.attach(data("models", f"{model}.onnx"), target="plugin", late_decode=False)
     record, inputs = fused.record, inputs_of(fused.proto)
     run = open_engine(tapping(fused.model, record.layout.inputs), threads=1)
     return record, [
-        run(fused_feeds(read_picture(p), inputs, record)[0]) for p in pictures(model, count)
+        run(fused_feeds(read_image(p), inputs, record)[0]) for p in images(model, count)
     ]
 
 

@@ -55,7 +55,7 @@ def agreeing(own: Any, peers: Contenders, heads: list[Arrays]) -> list[Arrays]:
         head for head in heads if all(same(boxes(head), peer(head)) for peer in peers.values())
     ]
     if len(equal) < 0.75 * len(heads):
-        raise SystemExit(f"the peers agree on only {len(equal)} of {len(heads)} pictures")
+        raise SystemExit(f"the peers agree on only {len(equal)} of {len(heads)} images")
     return equal
 
 

@@ -19,7 +19,7 @@ from benchmarks.heads import SCORES, ours
 from nmsfuse.arrays import Arrays
 from nmsfuse.exporters.standard import standard_model
 from nmsfuse.exporters.traced import TracedNMS
-from nmsfuse.runtime.kernels import CpuKernel
+from nmsfuse.ops.kernels import CpuKernel
 from nmsfuse.spec import METHODS, Field, Layout, Recipe, Settings
 
 

@@ -1,4 +1,4 @@
-"""`verify` on every picture of the real data."""
+"""`verify` on every image of the real data."""
 
 from collections.abc import Iterator
 from typing import Any

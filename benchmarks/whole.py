@@ -5,7 +5,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-from benchmarks.common import Table, data, pictures
+from benchmarks.common import Table, data, images
 from nmsfuse.runtime.bench import bench
 
 MODELS = ("yolov8n", "yolov8n_seg", "yolo11n_pose", "yolo26n_obb", "yolov5n", "yolox_nano")
@@ -27,7 +27,7 @@ def tables() -> Iterator[Table]:
     rows = []
     for model in MODELS:
         bare, *fused = bench(
-            data("models", f"{model}.onnx"), pictures(model, 16), threads=1, runs=96
+            data("models", f"{model}.onnx"), images(model, 16), threads=1, runs=96
         ).values()
         shares = [f"{latency.median / bare.median:.3f}" for latency in fused]
         waits = [seconds_to_attach(model, target) for target in ("onnx", "plugin")]

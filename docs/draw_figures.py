@@ -1,11 +1,11 @@
-"""Draws the manual's pictures with the sample detector: python docs/draw_figures.py"""
+"""Draws the manual's images with the sample detector: python docs/draw_figures.py"""
 
 from pathlib import Path
 
 import nmsfuse
+from nmsfuse.images.drawing import before_and_after, draw, side_by_side
+from nmsfuse.images.files import read_image
 from nmsfuse.runtime.detect import Predictor
-from nmsfuse.runtime.drawing import before_and_after, draw, side_by_side
-from nmsfuse.runtime.pictures import read_picture
 from nmsfuse.spec import METHODS
 
 DOCS = Path(__file__).parent
@@ -20,20 +20,18 @@ def predictor(method: str) -> Predictor:
 
 
 def main() -> None:
-    picture, plain = read_picture(MODELS / "sample.png"), predictor("cluster")
-    run = plain.run(picture)
+    image, plain = read_image(MODELS / "sample.png"), predictor("cluster")
+    run = plain.run(image)
     candidates = plain.candidates(*run)
-    before_and_after(picture, candidates, plain.detections(*run)).save(
+    before_and_after(image, candidates, plain.detections(*run)).save(
         DOCS / "demo.png", optimize=True
     )
 
-    panels = [("candidates", draw(picture, candidates, labels=False).crop(CROWD))]
+    panels = [("candidates", draw(image, candidates, labels=False).crop(CROWD))]
     for method, recipe in METHODS.items():
         if method != "greedy" and not recipe.predictions:
-            found = predictor(method)(picture)
-            panels.append(
-                (f"{method}: {len(found.scores)} in all", draw(picture, found).crop(CROWD))
-            )
+            found = predictor(method)(image)
+            panels.append((f"{method}: {len(found.scores)} in all", draw(image, found).crop(CROWD)))
     side_by_side(panels, columns=3).save(DOCS / "methods.png", optimize=True)
 
 

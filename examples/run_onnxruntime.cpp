@@ -1,5 +1,5 @@
 // Runs a fused model in ONNX Runtime: run_onnxruntime MODEL PLUGIN_LIBRARY INPUT
-// INPUT holds one preprocessed picture as raw float32.
+// INPUT holds one preprocessed image as raw float32.
 #include <onnxruntime_cxx_api.h>
 
 #include <cstdio>
@@ -17,17 +17,17 @@ int main(int count, char** arguments) {
   auto shape = session.GetInputTypeInfo(0).GetTensorTypeAndShapeInfo().GetShape();
   shape[0] = 1;
   Ort::AllocatorWithDefaultOptions allocator;
-  auto picture = Ort::Value::CreateTensor<float>(allocator, shape.data(), shape.size());
-  const size_t bytes = picture.GetTensorTypeAndShapeInfo().GetElementCount() * sizeof(float);
+  auto image = Ort::Value::CreateTensor<float>(allocator, shape.data(), shape.size());
+  const size_t bytes = image.GetTensorTypeAndShapeInfo().GetElementCount() * sizeof(float);
   if (!std::ifstream(arguments[3], std::ios::binary)
-           .read(picture.GetTensorMutableData<char>(), bytes)) {
+           .read(image.GetTensorMutableData<char>(), bytes)) {
     return std::fprintf(stderr, "%s must hold %zu bytes\n", arguments[3], bytes), 2;
   }
 
   const auto name = session.GetInputNameAllocated(0, allocator);
   const char* inputs[] = {name.get()};
   const char* outputs[] = {"num_dets", "det_boxes", "det_scores", "det_classes"};
-  const auto results = session.Run(Ort::RunOptions{}, inputs, &picture, 1, outputs, 4);
+  const auto results = session.Run(Ort::RunOptions{}, inputs, &image, 1, outputs, 4);
   for (int i = 0; i < *results[0].GetTensorData<int32_t>(); ++i) {
     const float* box = results[1].GetTensorData<float>() + 4 * i;
     std::printf("%d %.3f %.1f %.1f %.1f %.1f\n", results[3].GetTensorData<int32_t>()[i],

@@ -1,5 +1,5 @@
 // Runs an engine that `nmsfuse build` wrote for a batch of 1: run_tensorrt ENGINE INPUT
-// INPUT holds one preprocessed picture, raw, in the engine's input type.
+// INPUT holds one preprocessed image, raw, in the engine's input type.
 #include <NvInferRuntime.h>
 #include <cuda_runtime_api.h>
 
@@ -34,7 +34,7 @@ int main(int count, char** arguments) {
   const std::unique_ptr<nvinfer1::IRuntime> runtime(nvinfer1::createInferRuntime(logger));
   if (!runtime) return 1;
   runtime->setEngineHostCodeAllowed(true);  // the plugin library is inside the engine
-  const auto plan = read(arguments[1]), picture = read(arguments[2]);
+  const auto plan = read(arguments[1]), image = read(arguments[2]);
   const std::unique_ptr<nvinfer1::ICudaEngine> engine(
       runtime->deserializeCudaEngine(plan.data(), plan.size()));
   if (!engine) return 1;
@@ -52,7 +52,7 @@ int main(int count, char** arguments) {
     for (int axis = 0; axis < shape.nbDims; ++axis) bytes *= shape.d[axis];
     if (cudaMallocManaged(&buffers[name], bytes) != cudaSuccess) return 1;
     context->setTensorAddress(name, buffers[name]);
-    if (i == 0) std::memcpy(buffers[name], picture.data(), std::min(bytes, picture.size()));
+    if (i == 0) std::memcpy(buffers[name], image.data(), std::min(bytes, image.size()));
   }
   if (!context->enqueueV3(cudaStreamPerThread) || cudaDeviceSynchronize() != cudaSuccess) return 1;
 

@@ -1,6 +1,6 @@
-"""Sends a picture to a model that `nmsfuse triton` wrote: triton_client.py PICTURE [HOST:PORT]
+"""Sends an image to a model that `nmsfuse triton` wrote: triton_client.py IMAGE [HOST:PORT]
 
-It needs `pip install tritonclient[grpc] pillow`. It prepares the picture as the YOLO families
+It needs `pip install tritonclient[grpc] pillow`. It prepares the image as the YOLO families
 expect; `nmsfuse inspect` shows what another model does.
 """
 
@@ -15,17 +15,17 @@ MODEL = "detector"
 
 def main(path: str, address: str = "localhost:8001") -> None:
     client = grpc.InferenceServerClient(address)
-    [picture_input] = client.get_model_metadata(MODEL).inputs
-    height, width = (side if side > 0 else 640 for side in picture_input.shape[2:])
+    [image_input] = client.get_model_metadata(MODEL).inputs
+    height, width = (side if side > 0 else 640 for side in image_input.shape[2:])
 
-    picture = ImageOps.exif_transpose(Image.open(path)).convert("RGB")
-    fitted = ImageOps.pad(picture, (width, height), color=(114, 114, 114))
-    request = grpc.InferInput(picture_input.name, [1, 3, height, width], "FP32")
+    image = ImageOps.exif_transpose(Image.open(path)).convert("RGB")
+    fitted = ImageOps.pad(image, (width, height), color=(114, 114, 114))
+    request = grpc.InferInput(image_input.name, [1, 3, height, width], "FP32")
     request.set_data_from_numpy(np.asarray(fitted, np.float32).transpose(2, 0, 1)[None] / 255)
     reply = client.infer(MODEL, [request])
 
-    scale = min(width / picture.width, height / picture.height)
-    margins = np.tile((np.array([width, height]) - np.array(picture.size) * scale) / 2, 2)
+    scale = min(width / image.width, height / image.height)
+    margins = np.tile((np.array([width, height]) - np.array(image.size) * scale) / 2, 2)
     for row in range(reply.as_numpy("num_dets")[0, 0]):
         box, score, label = (
             reply.as_numpy(f"det_{name}")[0, row] for name in ("boxes", "scores", "classes")

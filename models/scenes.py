@@ -1,4 +1,4 @@
-"""Generated pictures of crowded, overlapping shapes, with their boxes."""
+"""Generated images of crowded, overlapping shapes, with their boxes."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ _SUPERSAMPLING = 2
 
 
 class Scene(NamedTuple):
-    picture: Image.Image
+    image: Image.Image
     boxes: NDArray[np.float32]
     classes: NDArray[np.int64]
 
@@ -30,8 +30,8 @@ def draw_scene(
     classes = rng.integers(len(CLASSES), size=count)
 
     tints = Image.fromarray(rng.integers(90, 250, (3, 3, 3), dtype=np.uint8))
-    picture = tints.resize((width * _SUPERSAMPLING, height * _SUPERSAMPLING))
-    pen = ImageDraw.Draw(picture)
+    image = tints.resize((width * _SUPERSAMPLING, height * _SUPERSAMPLING))
+    pen = ImageDraw.Draw(image)
     for (x1, y1, x2, y2), label in zip((boxes * _SUPERSAMPLING).tolist(), classes, strict=True):
         fill = tuple(rng.integers(40, 256, 3).tolist())
         if CLASSES[label] == "disc":
@@ -40,4 +40,4 @@ def draw_scene(
             pen.rectangle((x1, y1, x2, y2), fill, outline="black", width=3)
         else:
             pen.polygon([(x1, y2), (x2, y2), ((x1 + x2) / 2, y1)], fill, outline="black", width=3)
-    return Scene(picture.reduce(_SUPERSAMPLING // zoom), boxes * zoom, classes)
+    return Scene(image.reduce(_SUPERSAMPLING // zoom), boxes * zoom, classes)

@@ -99,7 +99,7 @@ def train(model: Detector, rng: np.random.Generator) -> None:
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 6e-3, total_steps=STEPS)
     for step in range(STEPS):
         scenes = [draw_scene(rng, TRAINING_SIZE, TRAINING_SIZE) for _ in range(BATCH)]
-        images = torch.from_numpy(np.stack([scene.picture for scene in scenes]))
+        images = torch.from_numpy(np.stack([scene.image for scene in scenes]))
         wanted = [targets(scene, points, strides) for scene in scenes]
         boxes, labels = (torch.stack(column) for column in zip(*wanted, strict=True))
         bins, logits = model.raw(images.permute(0, 3, 1, 2) / 255)
@@ -146,7 +146,7 @@ def main() -> None:
     folder = Path(__file__).parent
     export(model.to(memory_format=torch.contiguous_format), folder / "sample.onnx")
     scene = draw_scene(np.random.default_rng(7), INPUT_SIZE, INPUT_SIZE, count=18, zoom=2)
-    scene.picture.save(folder / "sample.png")
+    scene.image.save(folder / "sample.png")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 
 import nmsfuse
 from nmsfuse.cli import main
-from tests.support.places import SAMPLE, missing
+from tests.support.paths import SAMPLE, missing
 
 settings.register_profile(
     "seeded",

@@ -15,14 +15,14 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 import nmsfuse
 from examples import triton_client
 from models.scenes import draw_scene
+from nmsfuse.backends.engines import open_engine
 from nmsfuse.cli import app
 from nmsfuse.heads.catalog import families
-from nmsfuse.runtime.engines import open_engine
 from nmsfuse.runtime.record import load_fused
 from nmsfuse.spec import METHODS
-from tests.support.places import ROOT, SAMPLE, SAMPLE_PICTURE, built
+from tests.accuracy.test_accuracy import as_coco, write_json
+from tests.support.paths import ROOT, SAMPLE, SAMPLE_IMAGE, built
 from tests.support.tensorrt_rtx import python_with_rtx
-from tests.test_accuracy import as_coco, write_json
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -31,8 +31,8 @@ def test_the_wheel_in_a_clean_environment(tmp_path):
     for arguments in (
         ["attach", SAMPLE, "-o", "onnx.onnx"],
         ["attach", "onnx.onnx", "-o", "plugin.onnx", "--target", "plugin"],
-        ["verify", "plugin.onnx", SAMPLE_PICTURE],
-        ["detect", "onnx.onnx", SAMPLE_PICTURE, "-o", "."],
+        ["verify", "plugin.onnx", SAMPLE_IMAGE],
+        ["detect", "onnx.onnx", SAMPLE_IMAGE, "-o", "."],
     ):
         subprocess.run([built("user/bin/nmsfuse"), *arguments], cwd=tmp_path, check=True)
     assert (tmp_path / "sample.detections.png").exists()
@@ -48,13 +48,13 @@ def test_the_manual_runs(page, cli, tmp_path):
     """Blocks marked `sh` and `python` run. `console` marks what needs other equipment."""
     (tmp_path / "models").symlink_to(ROOT / "models")
     shutil.copy(SAMPLE, "detector.onnx")
-    Path("pictures").mkdir()
+    Path("images").mkdir()
     objects = {}
     for number in range(10):
-        picture, *objects[Path(f"pictures/{number}.png")] = draw_scene(
+        image, *objects[Path(f"images/{number}.png")] = draw_scene(
             np.random.default_rng(number), 320, 320, 9
         )
-        picture.save(f"pictures/{number}.png")
+        image.save(f"images/{number}.png")
     write_json(as_coco(objects))
 
     variables = {}
@@ -127,11 +127,11 @@ def test_the_triton_client_against_a_stand_in_server(fused_sample, capsys):
     port = server.add_insecure_port("127.0.0.1:0")
     server.start()
     try:
-        triton_client.main(str(SAMPLE_PICTURE), f"127.0.0.1:{port}")
+        triton_client.main(str(SAMPLE_IMAGE), f"127.0.0.1:{port}")
     finally:
         server.stop(0)
     [(_, expected)], rows = (
-        nmsfuse.detect(fused_sample, SAMPLE_PICTURE),
+        nmsfuse.detect(fused_sample, SAMPLE_IMAGE),
         np.loadtxt(capsys.readouterr().out.splitlines()),
     )
     assert np.abs(rows[:, 2:] - expected.boxes[0]).max(axis=1).min() < 2

@@ -8,16 +8,16 @@ from nmsfuse.errors import InputError, MissingPartError, NmsfuseError, ParityErr
 if TYPE_CHECKING:
     from nmsfuse.accuracy.evaluation import evaluate
     from nmsfuse.accuracy.tuning import tune
+    from nmsfuse.backends.libraries import library_path
+    from nmsfuse.deploy.build import build
     from nmsfuse.exporters.modules import NMSModule
+    from nmsfuse.ops.callable import NMS
+    from nmsfuse.ops.lists import batched_nms, nms, nms_rotated
+    from nmsfuse.parity.replay import replay
+    from nmsfuse.parity.verify import verify
     from nmsfuse.runtime.attach import attach
-    from nmsfuse.runtime.build import build
     from nmsfuse.runtime.detect import detect
-    from nmsfuse.runtime.direct import NMS
     from nmsfuse.runtime.export import export
-    from nmsfuse.runtime.libraries import library_path
-    from nmsfuse.runtime.lists import batched_nms, nms, nms_rotated
-    from nmsfuse.runtime.replay import replay
-    from nmsfuse.runtime.verify import verify
     from nmsfuse.spec import Detections
 
 __all__ = [
@@ -28,17 +28,16 @@ __all__ = [
 
 # Each loads on first use, so that arrays need no torch and `nmsfuse --help` is instant.
 _HOMES = {
-    "NMS": "runtime.direct",
+    "NMS": "ops.callable",
     "Detections": "spec",
     "evaluate": "accuracy.evaluation",
     "tune": "accuracy.tuning",
     "NMSModule": "exporters.modules",
-    "library_path": "runtime.libraries",
-    **dict.fromkeys(("nms", "batched_nms", "nms_rotated"), "runtime.lists"),
-    **{
-        name: f"runtime.{name}"
-        for name in ("attach", "build", "detect", "export", "replay", "verify")
-    },
+    "library_path": "backends.libraries",
+    **dict.fromkeys(("nms", "batched_nms", "nms_rotated"), "ops.lists"),
+    "build": "deploy.build",
+    **{name: f"parity.{name}" for name in ("replay", "verify")},
+    **{name: f"runtime.{name}" for name in ("attach", "detect", "export")},
 }
 _NEED_TORCH = ("NMSModule", "attach", "evaluate", "export", "tune", "verify")
 

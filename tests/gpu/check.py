@@ -7,7 +7,7 @@ import subprocess
 import sys
 import traceback
 
-from tests.support.places import BUILD, ROOT, SAMPLE, SAMPLE_PICTURE
+from tests.support.paths import BUILD, ROOT, SAMPLE, SAMPLE_IMAGE
 
 FOLDER = BUILD / "gpu-check"
 
@@ -36,7 +36,7 @@ def real_engine(engine):
     try:
         for target in ("plugin", "onnx"):
             report = nmsfuse.verify(
-                nmsfuse.attach(SAMPLE, target=target), SAMPLE_PICTURE, engine=engine
+                nmsfuse.attach(SAMPLE, target=target), SAMPLE_IMAGE, engine=engine
             )
             assert report.ok, report.problem
     except nmsfuse.MissingPartError as error:

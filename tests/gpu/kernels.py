@@ -7,10 +7,10 @@ import torch
 import torchvision
 
 from benchmarks.scenes import SCENES
-from nmsfuse.runtime import cuda
+from nmsfuse.ops import cuda
 from nmsfuse.spec import Field, Layout, Level, Settings
 from tests.support.on_cuda import CudaBuild, as_arrays
-from tests.support.places import BUILD
+from tests.support.paths import BUILD
 from tests.support.scenes import CHAIN, assert_parity, hard_scene, one_image
 from tests.support.variants import VARIANTS
 

@@ -10,7 +10,7 @@ import torchvision
 
 from benchmarks.scenes import crowd
 from nmsfuse.exporters.traced import TracedNMS
-from nmsfuse.runtime import cuda
+from nmsfuse.ops import cuda
 from nmsfuse.spec import Field, Layout, Level, Settings
 
 HEAD = Layout((Level(Field("head", True, 4), Field("head", True)),), 80, "center")

@@ -5,28 +5,30 @@ import itertools
 
 import numpy as np
 
-from nmsfuse import _native, reference
+from nmsfuse import _native
+from nmsfuse.backends.engines import open_engine
 from nmsfuse.exporters.plugin import plugin_model
 from nmsfuse.exporters.standard import standard_model
 from nmsfuse.exporters.traced import TracedNMS
 from nmsfuse.graph.model import Model
 from nmsfuse.graph.tensors import type_like
-from nmsfuse.runtime.engines import open_engine
-from nmsfuse.runtime.kernels import CpuKernel
+from nmsfuse.ops.kernels import CpuKernel
+from nmsfuse.reference import pipeline
+from nmsfuse.reference.reader import as_tensors
 from nmsfuse.spec import Detections, Settings, TensorType
 from nmsfuse.spec.plain import plain_layout
 from tests.support.on_cuda import CudaBuild, as_arrays
-from tests.support.places import built
+from tests.support.paths import built
 
 
 def in_reference(recipe, layout):
-    return lambda arrays: as_arrays(reference.run(recipe, layout, reference.as_tensors(arrays)))
+    return lambda arrays: as_arrays(pipeline.run(recipe, layout, as_tensors(arrays)))
 
 
 def traced(recipe, layout):
     module = TracedNMS(recipe, layout)
     return lambda arrays: as_arrays(
-        Detections(*module(*(reference.as_tensors(arrays)[n] for n in layout.inputs)))
+        Detections(*module(*(as_tensors(arrays)[n] for n in layout.inputs)))
     )
 
 

@@ -5,7 +5,7 @@ import ctypes
 import torch
 
 from nmsfuse.errors import InputError
-from nmsfuse.runtime import cuda
+from nmsfuse.ops import cuda
 from nmsfuse.spec import Detections
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nmsfuse.runtime.parity import compare
+from nmsfuse.parity.comparator import compare
 
 # Around a warp, a tile and a slab, and enough slabs for the CUDA kernel to clear out clusters.
 SIZES = (1, 2, 31, 32, 33, 63, 64, 65, 128, 129, 511, 513, 1100)

@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.support.places import missing
+from tests.support.paths import missing
 
 
 @functools.cache

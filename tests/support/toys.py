@@ -1,15 +1,15 @@
-"""Detectors that ignore their picture and give fixed outputs, in any family's layout."""
+"""Detectors that ignore their image and give fixed outputs, in any family's layout."""
 
 import numpy as np
 import onnx
 from onnx import helper
 
+from nmsfuse.backends.engines import open_engine
 from nmsfuse.graph.builder import Builder, new_model
 from nmsfuse.graph.model import Model
 from nmsfuse.graph.tensors import inputs_of, type_like, value_info
-from nmsfuse.runtime.engines import open_engine
-from nmsfuse.runtime.feeds import fused_feeds
-from nmsfuse.runtime.pictures import generated_picture
+from nmsfuse.images.feeds import fused_feeds
+from nmsfuse.images.files import generated_image
 from nmsfuse.spec import TensorType
 
 SIDE = 128
@@ -59,7 +59,7 @@ def logit(probabilities):
     return np.log(probabilities / (1 - probabilities))
 
 
-def toy(outputs, metadata=None, producer="", picture=(1, 3, SIDE, SIDE), dtype=np.float32):
+def toy(outputs, metadata=None, producer="", image=(1, 3, SIDE, SIDE), dtype=np.float32):
     """`outputs` have no batch axis."""
     arrays = {name: np.asarray(values, dtype)[None] for name, values in outputs.items()}
     builder = Builder("toy/")
@@ -67,7 +67,7 @@ def toy(outputs, metadata=None, producer="", picture=(1, 3, SIDE, SIDE), dtype=n
     nothing = builder.cast(builder.op("Mul", mean, 0.0), np.dtype(dtype).name)
     for name, array in arrays.items():
         builder.op("Add", array, nothing, name=name)
-    model = builder.model({"images": TensorType("float32", picture)})
+    model = builder.model({"images": TensorType("float32", image)})
     model.graph.output.extend(value_info(name, type_like(array)) for name, array in arrays.items())
     model.producer_name = producer
     helper.set_model_props(model, metadata or {})
@@ -89,9 +89,9 @@ def bare_head(shape, dtype="float32"):
     )
 
 
-def run(fused, picture=None, **feeds):
+def run(fused, image=None, **feeds):
     onnx.checker.check_model(fused.proto, full_check=True)
-    given, _ = fused_feeds(picture or generated_picture(), inputs_of(fused.proto), fused.record)
+    given, _ = fused_feeds(image or generated_image(), inputs_of(fused.proto), fused.record)
     return open_engine(Model(fused.proto), threads=1)(given | feeds)
 
 

@@ -1,4 +1,4 @@
-"""A detector's candidates for many pictures, on disk, so that memory does not grow with them."""
+"""A detector's candidates for many images, on disk, so that memory does not grow with them."""
 
 import tempfile
 from typing import IO
@@ -7,7 +7,9 @@ import numpy as np
 
 from nmsfuse.arrays import Array, Arrays
 from nmsfuse.errors import InputError
-from nmsfuse.reference import Referee, as_tensors, find_candidates
+from nmsfuse.reference.candidates import find_candidates
+from nmsfuse.reference.reader import as_tensors
+from nmsfuse.reference.referee import Referee
 from nmsfuse.runtime.record import Record
 from nmsfuse.spec import Field, Layout, Level
 
@@ -32,7 +34,7 @@ class CandidateStore:
         except OSError as error:
             raise InputError(
                 f"cannot keep the candidates in {tempfile.gettempdir()}: {error.strerror}; "
-                "set TMPDIR, raise the score, or use fewer pictures"
+                "set TMPDIR, raise the score, or use fewer images"
             ) from error
 
     def __getitem__(self, number: int) -> Array:

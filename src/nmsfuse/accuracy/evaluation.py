@@ -9,10 +9,10 @@ from nmsfuse.accuracy.labels import Label, Sample, most_of_a_class, read_labels
 from nmsfuse.choices import Engine, targets_for
 from nmsfuse.errors import require
 from nmsfuse.files import PathLike
+from nmsfuse.images.drawing import run_lengths
+from nmsfuse.images.files import read_image
 from nmsfuse.runtime.attach import attach
 from nmsfuse.runtime.detect import Found, Predictor
-from nmsfuse.runtime.drawing import run_lengths
-from nmsfuse.runtime.pictures import read_picture
 from nmsfuse.runtime.record import Fused, ModelSource, load_model, read_record
 from nmsfuse.runtime.summary import settings_summary
 from nmsfuse.spec import Settings
@@ -55,7 +55,7 @@ def evaluate(
     predictor = Predictor(fused, engine)
     results: dict[str, list[dict[str, Any]]] = {kind: [] for kind in kinds}
     for number, sample in enumerate(progress(samples, "detecting")):
-        found = predictor(read_picture(sample.path))
+        found = predictor(read_image(sample.path))
         for kind, rows in results.items():
             rows += _results(kind, found, number, sample)
 
@@ -71,7 +71,7 @@ def evaluate(
 
 
 def detections_counted(samples: Sequence[Sample], max_det: int) -> int:
-    """For each picture and class: COCO's 100, unless the labels alone are more than that."""
+    """For each image and class: COCO's 100, unless the labels alone are more than that."""
     return max(max_det, _COCO_LIMIT) if most_of_a_class(samples) > _COCO_LIMIT else _COCO_LIMIT
 
 

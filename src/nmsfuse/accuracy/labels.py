@@ -1,4 +1,4 @@
-"""Labelled pictures, from COCO JSON or YOLO text files, in the model's own class numbers."""
+"""Labelled images, from COCO JSON or YOLO text files, in the model's own class numbers."""
 
 import json
 from collections import Counter
@@ -11,7 +11,7 @@ import numpy as np
 
 from nmsfuse import files
 from nmsfuse.errors import InputError
-from nmsfuse.runtime.pictures import find_pictures, picture_size
+from nmsfuse.images.files import find_images, image_size
 from nmsfuse.runtime.record import Record
 
 # One object, with COCO's keys. Its "category_id" is the model's class.
@@ -33,11 +33,11 @@ def read_labels(
         raise InputError("COCO AP is defined for upright boxes, and this head's are rotated")
     folder, source = Path(images), Path(annotations)
     if not folder.is_dir():
-        raise InputError(f"{folder} is not a folder of pictures")
+        raise InputError(f"{folder} is not a folder of images")
     samples = (_from_yolo if source.is_dir() else _from_coco)(folder, source, record)
     if not any(sample.labels for sample in samples):
         raise InputError(
-            f"{source} labels nothing that the model detects in the pictures of {folder}"
+            f"{source} labels nothing that the model detects in the images of {folder}"
         )
     return samples
 
@@ -55,7 +55,7 @@ def _from_coco(folder: Path, source: Path, record: Record) -> list[Sample]:
         classes = _match_classes(categories, used, record, source)
         samples = {entry["id"]: _sample(folder, entry, source) for entry in data["images"]}
         if len(samples) < len(data["images"]):
-            raise InputError(f"{source} gives two pictures one id: number them apart")
+            raise InputError(f"{source} gives two images one id: number them apart")
         for label in data["annotations"]:
             if label["image_id"] not in samples or label["category_id"] not in categories:
                 raise InputError(
@@ -87,12 +87,12 @@ def _sample(folder: Path, entry: dict[str, Any], source: Path) -> Sample:
     path = next((p for p in (folder / relative, folder / relative.name) if p.is_file()), None)
     if path is None:
         raise InputError(f"{source} lists {relative}, which is not in {folder}: check --images")
-    size = picture_size(path)
+    size = image_size(path)
     listed = (int(entry.get("width") or size[0]), int(entry.get("height") or size[1]))
     if listed != size:
         raise InputError(
             f"{path} is {size[0]}x{size[1]} when upright, and was labelled at "
-            f"{listed[0]}x{listed[1]}: use the pictures that were labelled"
+            f"{listed[0]}x{listed[1]}: use the images that were labelled"
         )
     return Sample(path, size)
 
@@ -131,8 +131,8 @@ def _from_yolo(folder: Path, source: Path, record: Record) -> list[Sample]:
     listing = texts.pop(Path("classes"), None)
     names = dict(enumerate(files.read_lines(listing))) if listing else None
     samples, read = [], set()
-    for path in find_pictures(folder):
-        sample = Sample(path, picture_size(path))
+    for path in find_images(folder):
+        sample = Sample(path, image_size(path))
         stem = path.relative_to(folder).with_suffix("")
         if stem in texts:
             read.add(stem)
@@ -140,7 +140,7 @@ def _from_yolo(folder: Path, source: Path, record: Record) -> list[Sample]:
             sample.labels.extend(_yolo_labels(texts[stem], sample.size, count, record))
         samples.append(sample)
     if orphans := set(texts) - read:
-        raise InputError(f"{texts[min(orphans)]} has no picture in {folder}: check --images")
+        raise InputError(f"{texts[min(orphans)]} has no image in {folder}: check --images")
     if names and listing:
         used = {label["category_id"] for sample in samples for label in sample.labels}
         classes = _match_classes(names, used, record, listing)
@@ -178,7 +178,7 @@ def _yolo_label(row: Any, size: tuple[int, int], classes: int, record: Record) -
     if len(values) < 4 or len(values) % 2:
         raise ValueError(f"expected a class and 4 numbers, or a polygon, not {len(row)} values")
     if not (np.abs(values - 0.5) <= 1).all():
-        raise ValueError("coordinates must be fractions of the picture's size, not pixels")
+        raise ValueError("coordinates must be fractions of the image's size, not pixels")
     pairs = values.reshape(-1, 2) * size
     if len(pairs) == 2:
         corner, extent = pairs[0] - pairs[1] / 2, pairs[1]

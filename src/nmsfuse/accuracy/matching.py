@@ -1,4 +1,4 @@
-"""COCO's box matching, kept for each picture, so that pictures can be resampled.
+"""COCO's box matching, kept for each image, so that images can be resampled.
 
 The evaluator that `eval` uses gives only totals. A test holds the two to the same AP.
 """
@@ -32,7 +32,7 @@ class Truth(NamedTuple):
 
 
 class Matched(NamedTuple):
-    """One picture's detections."""
+    """One image's detections."""
 
     scores: Array
     classes: Array
@@ -79,17 +79,17 @@ def _overlaps(boxes: Array, objects: Array, is_crowd: Array) -> Array:
 
 
 class Scoreboard:
-    """Scores a set of pictures, each counted any number of times. Results are in percent."""
+    """Scores a set of images, each counted any number of times. Results are in percent."""
 
-    def __init__(self, pictures: Sequence[Matched]) -> None:
+    def __init__(self, images: Sequence[Matched]) -> None:
         scores, classes, outcomes, wanted = (
-            np.concatenate(column) for column in zip(*pictures, strict=True)
+            np.concatenate(column) for column in zip(*images, strict=True)
         )
-        numbers = np.arange(len(pictures))
+        numbers = np.arange(len(images))
         order = np.lexsort((-scores, classes))
-        self._pictures = np.repeat(numbers, [len(p.scores) for p in pictures])[order]
+        self._images = np.repeat(numbers, [len(p.scores) for p in images])[order]
         self._outcomes = np.ascontiguousarray(outcomes[order].T)
-        self._wanted_in = np.repeat(numbers, [len(p.wanted) for p in pictures])
+        self._wanted_in = np.repeat(numbers, [len(p.wanted) for p in images])
         labels, self._wanted = np.unique(wanted, return_inverse=True)
         self._spans = np.searchsorted(classes[order], [labels, labels + 1]).T
 
@@ -97,7 +97,7 @@ class Scoreboard:
         totals = np.bincount(self._wanted, weights[self._wanted_in], len(self._spans))
         precisions = []
         for (start, end), total in zip(self._spans[totals > 0], totals[totals > 0], strict=True):
-            outcomes, counts = self._outcomes[:, start:end], weights[self._pictures[start:end]]
+            outcomes, counts = self._outcomes[:, start:end], weights[self._images[start:end]]
             # Precision peaks only at a hit.
             at = (outcomes == _HIT).any(axis=0)
             hits = ((outcomes[:, at] == _HIT) * counts[at]).cumsum(axis=1)
@@ -111,6 +111,6 @@ class Scoreboard:
 
     def f1(self, weights: Array) -> float:
         """Over all classes together, at IoU 0.5."""
-        counts = np.bincount(self._outcomes[0], weights[self._pictures], minlength=3)
+        counts = np.bincount(self._outcomes[0], weights[self._images], minlength=3)
         both = counts[_HIT] + counts[_MISS] + weights[self._wanted_in].sum()
         return float(200 * counts[_HIT] / max(both, 1))

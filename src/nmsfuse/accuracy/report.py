@@ -10,8 +10,8 @@ from PIL import Image
 
 from nmsfuse.accuracy.tuning import Example, Trial, Tuning
 from nmsfuse.errors import require
-from nmsfuse.runtime.drawing import draw
-from nmsfuse.runtime.pictures import read_picture
+from nmsfuse.images.drawing import draw
+from nmsfuse.images.files import read_image
 
 _UNITS = {"ap": "AP", "f1": "F1"}
 
@@ -35,8 +35,8 @@ def verdict(tuning: Tuning) -> list[str]:
         f"Use {best}."
         if tuning.recommends_change
         else f"Keep {baseline}: no other setting is clearly better.",
-        f"Of {len(tuning.trials)} settings, {best} did best on {tuning.pictures[0]} pictures.",
-        f"On the other {tuning.pictures[1]} it scores {after:.2f} {unit} "
+        f"Of {len(tuning.trials)} settings, {best} did best on {tuning.images[0]} images.",
+        f"On the other {tuning.images[1]} it scores {after:.2f} {unit} "
         f"against {before:.2f} for {baseline}: "
         f"{after - before:+.2f}, with a 95% interval of {low:+.2f} to {high:+.2f}.",
     ]
@@ -54,7 +54,7 @@ def html_report(tuning: Tuning, model: str, command: str) -> str:
         leaders=best_of_each_method(tuning),
         spelled=spelled,
         plot=_plot(tuning),
-        examples=[(example, _pictures(example)) for example in tuning.examples],
+        examples=[(example, _images(example)) for example in tuning.examples],
     )
 
 
@@ -83,10 +83,10 @@ def _plot(tuning: Tuning) -> str:
     return _embedded(content, "png")
 
 
-def _pictures(example: Example) -> list[str]:
-    picture, addresses = read_picture(example.sample.path), []
+def _images(example: Example) -> list[str]:
+    image, addresses = read_image(example.sample.path), []
     for found in (example.with_baseline, example.with_best):
-        drawn, content = draw(picture, found, labels=False), io.BytesIO()
+        drawn, content = draw(image, found, labels=False), io.BytesIO()
         drawn.thumbnail((800, 800), Image.Resampling.LANCZOS)
         drawn.save(content, "jpeg", quality=88)
         addresses.append(_embedded(content, "jpeg"))

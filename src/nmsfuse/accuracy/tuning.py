@@ -1,4 +1,4 @@
-"""Chooses an NMS on one half of the pictures, and measures the choice on the other."""
+"""Chooses an NMS on one half of the images, and measures the choice on the other."""
 
 import tempfile
 import time
@@ -17,21 +17,21 @@ from nmsfuse.arrays import Array
 from nmsfuse.choices import Engine, Objective, check_choice, targets_for
 from nmsfuse.errors import InputError
 from nmsfuse.files import PathLike
+from nmsfuse.images.files import Placement, read_image
+from nmsfuse.ops.kernels import CpuKernel
 from nmsfuse.runtime.attach import attach
-from nmsfuse.runtime.detect import Found, Predictor, to_picture
-from nmsfuse.runtime.kernels import CpuKernel
-from nmsfuse.runtime.pictures import Placement, read_picture
+from nmsfuse.runtime.detect import Found, Predictor, to_image
 from nmsfuse.runtime.record import ModelSource, Record
 from nmsfuse.spec import Recipe, Settings
 
 _RESAMPLES = 1000
-_LEAST_PICTURES = 10
+_LEAST_IMAGES = 10
 _EXAMPLES = 4
 
 
 class Trial(NamedTuple):
     settings: dict[str, Any]
-    score: float  # on the pictures that choose, in percent
+    score: float  # on the images that choose, in percent
     seconds: float  # the kernel's median, from the candidates on
 
 
@@ -46,10 +46,10 @@ class Tuning:
     objective: Objective
     trials: list[Trial]  # best first
     baseline: Trial
-    pictures: tuple[int, int]  # how many chose, and how many were held out
+    images: tuple[int, int]  # how many chose, and how many were held out
     held_out: tuple[float, float]  # the baseline's score and the best's
-    interval: tuple[float, float]  # 95%, of the gain on the held-out pictures
-    overall: tuple[float, float]  # the same two on all pictures, which flatters the best
+    interval: tuple[float, float]  # 95%, of the gain on the held-out images
+    overall: tuple[float, float]  # the same two on all images, which flatters the best
     examples: list[Example]
     shown_above: float  # the score from which the examples' boxes are kept
 
@@ -90,16 +90,14 @@ def tune(
     fused = attach(model, fixed, target=targets_for(engine)[-1], **options)
     record = fused.record
     samples = read_labels(images, annotations, record)
-    if len(samples) < _LEAST_PICTURES:
-        raise InputError(
-            f"{len(samples)} pictures cannot show a gain: label {_LEAST_PICTURES} or more"
-        )
+    if len(samples) < _LEAST_IMAGES:
+        raise InputError(f"{len(samples)} images cannot show a gain: label {_LEAST_IMAGES} or more")
 
     predictor = Predictor(fused, engine, with_candidates=True)
     with tempfile.TemporaryFile() as file:
         store, placements = CandidateStore(file, record), []
         for sample in progress(samples, "detecting"):
-            run, placement = predictor.run(read_picture(sample.path))
+            run, placement = predictor.run(read_image(sample.path))
             store.add(run)
             placements.append(placement)
         return _Search(record, samples, store, placements, objective).run(seed, progress)
@@ -146,7 +144,7 @@ class _Search:
             self._objective,
             trials,
             baseline,
-            pictures=(len(choosing), len(held_out)),
+            images=(len(choosing), len(held_out)),
             held_out=(old(once), new(once)),
             interval=(low, high),
             overall=(
@@ -176,13 +174,13 @@ class _Search:
         rows, start = self._store[number], time.perf_counter()
         found = kernel.run([rows])
         seconds, count = time.perf_counter() - start, found.count[0, 0]
-        boxes = to_picture(found.boxes[0, :count], self._placements[number])
+        boxes = to_image(found.boxes[0, :count], self._placements[number])
         return boxes, found.scores[0, :count], found.classes[0, :count], seconds
 
     def _scorer(
         self, settings: dict[str, Any], numbers: Array
     ) -> tuple[Callable[[Array], float], float]:
-        """A function from each picture's weight to the objective, and the kernel's median time."""
+        """A function from each image's weight to the objective, and the kernel's median time."""
         kernel, matched, times = self._kernel(settings), [], []
         for number in numbers:
             boxes, scores, classes, seconds = self._detect(kernel, number)
@@ -200,7 +198,7 @@ class _Search:
     def _examples(
         self, pair: Sequence[dict[str, Any]], numbers: Array, score: float
     ) -> list[Example]:
-        """The most crowded pictures, at a threshold that one would deploy."""
+        """The most crowded images, at a threshold that one would deploy."""
 
         def found(settings: dict[str, Any], number: int) -> Found:
             boxes, scores, classes, _ = self._detect(self._kernel(settings, score=score), number)

@@ -52,45 +52,46 @@ def verify(
 
 def detect(
     fused: FusedModel,
-    images: Annotated[list[Path], typer.Argument(help="Pictures, or folders of them.")],
-    output: Annotated[Path, options.output("The folder for detections.json and the pictures.")],
+    images: Annotated[list[Path], typer.Argument(help="Images, or folders of them.")],
+    output: Annotated[Path, options.output("The folder for detections.json and the images.")],
     engine: Engine = "cpu",
     compare: Annotated[
         bool, typer.Option("--compare", help="Draw the candidates beside them.")
     ] = False,
     as_json: AsJson = False,
 ) -> int:
-    """Run a fused model on pictures, and write its detections as JSON and drawn."""
-    from nmsfuse.runtime import drawing, pictures
+    """Run a fused model on images, and write its detections as JSON and drawn."""
+    from nmsfuse.images import drawing
+    from nmsfuse.images import files as image_files
     from nmsfuse.runtime.detect import Predictor
     from nmsfuse.runtime.record import load_fused
 
-    paths = pictures.find_pictures(images)
+    paths = image_files.find_images(images)
     predictor = Predictor(load_fused(fused), engine, with_candidates=compare)
     results: list[dict[str, Any]] = []
     stems = Counter[str]()
     for path in progress(paths, "detecting"):
         try:
-            picture = pictures.read_picture(path)
+            image = image_files.read_image(path)
         except InputError as error:
             complain(str(error))
             continue
-        run = predictor.run(picture)
+        run = predictor.run(image)
         found = predictor.detections(*run)
         if compare:
-            drawn = drawing.before_and_after(picture, predictor.candidates(*run), found)
+            drawn = drawing.before_and_after(image, predictor.candidates(*run), found)
         else:
-            drawn = drawing.draw(picture, found)
+            drawn = drawing.draw(image, found)
         stems[path.stem.lower()] += 1
         repeat = stems[path.stem.lower()]
         suffix = ".jpg" if path.suffix.lower() in (".jpg", ".jpeg") else ".png"
-        target = output / f"{path.stem}{pictures.DRAWN}{f'-{repeat}' * (repeat > 1)}{suffix}"
+        target = output / f"{path.stem}{image_files.DRAWN}{f'-{repeat}' * (repeat > 1)}{suffix}"
         files.refuse_overwrite(target, *paths)
         with files.replacing(target) as file:
             drawn.save(file, "jpeg" if suffix == ".jpg" else "png", quality=92, compress_level=1)
-        entry = {"image": str(path), "width": picture.width, "height": picture.height}
+        entry = {"image": str(path), "width": image.width, "height": image.height}
         results.append(
-            entry | {"drawn": target.name, "detections": drawing.as_json(found, picture.size)}
+            entry | {"drawn": target.name, "detections": drawing.as_json(found, image.size)}
         )
     if results:
         files.write(output / "detections.json", json.dumps(results) + "\n")
@@ -99,5 +100,5 @@ def detect(
     elif results:
         total = sum(len(entry["detections"]) for entry in results)
         where = target if len(results) == 1 else output
-        say(f"{total:,} detections in {len(results):,} of {len(paths):,} pictures: see {where}")
+        say(f"{total:,} detections in {len(results):,} of {len(paths):,} images: see {where}")
     return 0 if len(results) == len(paths) else BAD_INPUT

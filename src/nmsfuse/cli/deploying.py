@@ -12,7 +12,7 @@ from nmsfuse.cli.options import FusedModel
 from nmsfuse.cli.output import command_line, say, say_facts
 
 if TYPE_CHECKING:
-    from nmsfuse.consumers.setup import Setup
+    from nmsfuse.deploy.setup import Setup
 
 _RANGE = "One value, or MIN,MAX, or MIN,USUAL,MAX."
 
@@ -54,7 +54,7 @@ def triton(
     mount: Annotated[str, typer.Option(help="Where the server sees the repository.")] = "/models",
 ) -> None:
     """Write a model repository for Triton Inference Server."""
-    from nmsfuse.consumers.triton import write_repository
+    from nmsfuse.deploy.triton import write_repository
 
     _report(
         write_repository(
@@ -70,7 +70,7 @@ def deepstream(
     parser_library: Annotated[str | None, typer.Option(help="Its path on the device.")] = None,
 ) -> None:
     """Write the inference config and labels for DeepStream."""
-    from nmsfuse.consumers.deepstream import write_deepstream
+    from nmsfuse.deploy.deepstream import write_deepstream
 
     _report(write_deepstream(fused, output, batch=batch, parser_library=parser_library))
 

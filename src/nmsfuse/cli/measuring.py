@@ -14,7 +14,7 @@ from nmsfuse.cli.options import AsJson, Chosen, Engine, Images, Model, with_opti
 from nmsfuse.cli.output import progress, say, say_facts, say_json, say_table
 from nmsfuse.errors import require
 
-Pictures = Annotated[Path, typer.Option(help="The folder of pictures.", show_default=False)]
+ImageFolder = Annotated[Path, typer.Option(help="The folder of images.", show_default=False)]
 Annotations = Annotated[
     Path, typer.Option(help="A COCO JSON file, or a folder of YOLO labels.", show_default=False)
 ]
@@ -61,14 +61,14 @@ def bench(
     return (
         None
         if images
-        else say("This was a generated picture. NMS time depends on the scene: give yours.")
+        else say("This was a generated image. NMS time depends on the scene: give yours.")
     )
 
 
 @with_options(options.NMS, options.TARGET, options.HEAD, options.PREDICTIONS)
 def evaluate(
     model: Model,
-    images: Pictures,
+    images: ImageFolder,
     annotations: Annotations,
     engine: Engine = "cpu",
     as_json: AsJson = False,
@@ -93,7 +93,7 @@ def evaluate(
 @with_options(options.SHARED, options.HEAD)
 def tune(
     model: Model,
-    images: Pictures,
+    images: ImageFolder,
     annotations: Annotations,
     output: Annotated[
         Path | None, options.output("The report. Default: MODEL's name, -tune.html.")

@@ -19,7 +19,7 @@ Model = Annotated[Path, typer.Argument(help="A detector, as an ONNX file.", show
 FusedModel = Annotated[
     Path, typer.Argument(help="A file that attach or export wrote.", show_default=False)
 ]
-Images = Annotated[list[Path] | None, typer.Argument(help="Pictures, or folders of them.")]
+Images = Annotated[list[Path] | None, typer.Argument(help="Images, or folders of them.")]
 Engine = Annotated[choices.Engine, typer.Option(help="cpu and cuda are ONNX Runtime's.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -119,12 +119,12 @@ HEAD = {
     "head": Option(str, "A family or a TOML file. Default: recognise it.", "NAME|FILE"),
     "task": Option(str, "detect, segment, pose or obb. Default: recognise it.", "NAME"),
     "anchors": Option(str, "For SSD-like heads: a .npy file or a tensor, [N,4].", "FILE|NAME"),
-    "size": Option(str, "The picture size for a model that leaves it open.", "HxW", size),
+    "size": Option(str, "The image size for a model that leaves it open.", "HxW", size),
     **NAMES,
     "color": Option(str, "The input's channel order: rgb or bgr.", "ORDER"),
     "mean": Option(str, "The input is (pixel - mean) / std, for pixels to 255.", "A,B,C", _triple),
     "std": Option(str, "See --mean.", "A,B,C", _triple),
-    "fit": Option(str, "Where the picture goes: center, top-left or stretch.", "NAME"),
+    "fit": Option(str, "Where the image goes: center, top-left or stretch.", "NAME"),
     "pad": Option(int, "The grey level around it."),
     "late_decode": Option(bool, "Decode only candidates, where that is proved equal. Default on."),
 }
@@ -157,8 +157,8 @@ class Chosen(NamedTuple):
     def arguments(self) -> Given:
         """The keyword arguments of `attach` or `export`."""
         rest = {k: v for k, v in self.values.items() if k not in Settings.__dataclass_fields__}
-        if picture := {key: rest.pop(key) for key in _PREPROCESS if key in rest}:
-            rest["preprocess"] = picture
+        if image := {key: rest.pop(key) for key in _PREPROCESS if key in rest}:
+            rest["preprocess"] = image
         return {"class_names" if key == "names" else key: value for key, value in rest.items()}
 
 

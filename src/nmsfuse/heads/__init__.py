@@ -1,1 +1,1 @@
-"""What a detector's outputs mean, and what picture it expects."""
+"""What a detector's outputs mean, and what image it expects."""

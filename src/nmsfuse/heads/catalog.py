@@ -56,10 +56,10 @@ def find(head: files.PathLike) -> tuple[str, Description]:
 def changed(base: Description, changes: Mapping[str, Any], origin: str) -> Description:
     """`base` with other values. Keys of `preprocess` that are left out stay as they are."""
     values = base.model_dump()
-    picture = changes.get("preprocess", {})
-    picture = values["preprocess"] | picture if isinstance(picture, dict) else picture
+    image = changes.get("preprocess", {})
+    image = values["preprocess"] | image if isinstance(image, dict) else image
     try:
-        return Description.model_validate({**values, **changes, "preprocess": picture})
+        return Description.model_validate({**values, **changes, "preprocess": image})
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         key = ".".join(str(part) for part in first["loc"][:2])

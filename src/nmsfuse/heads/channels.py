@@ -8,8 +8,8 @@ import numpy as np
 from nmsfuse.arrays import Array, Arrays
 from nmsfuse.heads.description import Description, Source
 from nmsfuse.heads.evidence import Evidence, MisfitError, integer_pair
-from nmsfuse.heads.head import Task
 from nmsfuse.spec import Field
+from nmsfuse.spec.head import Task
 
 Fields = tuple[Field, ...]
 

@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
 
-from nmsfuse.heads.head import Color, Fit, Preprocess, Task
 from nmsfuse.spec import Coding, limits
+from nmsfuse.spec.head import Color, Fit, Preprocess, Task
 
 Tensors = int | str | list[int | str]
 
@@ -22,7 +22,7 @@ class Source(_Table):
     start: Annotated[int, Field(ge=0)] = 0
 
 
-class Picture(_Table):
+class PreprocessTable(_Table):
     color: Color = "rgb"
     mean: tuple[float, float, float] = (0, 0, 0)
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (255, 255, 255)
@@ -84,5 +84,5 @@ class Description(_Table):
 
     iou: Annotated[float, Field(ge=0, le=1)] = 0.45
     ultralytics_tasks: bool = False
-    preprocess: Picture = Picture()
+    preprocess: PreprocessTable = PreprocessTable()
     signs: Signs = Signs()

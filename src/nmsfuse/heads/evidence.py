@@ -20,7 +20,7 @@ class MisfitError(Exception):
 @dataclass(frozen=True)
 class Evidence:
     outputs: Arrays
-    size: tuple[int, int] | None  # the height and width of the run's picture, if it had one
+    size: tuple[int, int] | None  # the height and width of the run's image, if it had one
     metadata: Mapping[str, str] = field(default_factory=dict)
     operators: frozenset[str] = frozenset()  # between the last learned layers and the outputs
     producer: str = ""
@@ -42,7 +42,7 @@ def cell_count(size: tuple[int, int] | None, strides: Sequence[int]) -> int:
 
 
 def square_size(anchors: int) -> tuple[int, int] | None:
-    """The square picture whose three usual levels have this many cells."""
+    """The square image whose three usual levels have this many cells."""
     side = 32 * math.isqrt(anchors // 21)
     return (side, side) if cell_count((side, side), _PYRAMIDS[0]) == anchors else None
 

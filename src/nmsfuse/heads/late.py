@@ -9,8 +9,8 @@ import numpy as np
 
 from nmsfuse.arrays import Array, Arrays
 from nmsfuse.heads.evidence import Evidence, MisfitError
-from nmsfuse.heads.head import Cells, Head
 from nmsfuse.spec import Field, Level, limits
+from nmsfuse.spec.head import Cells, Head
 
 # A keypoint's scale and shift: up to YOLO12, and in YOLO26.
 _KEYPOINT_CODINGS = ((2.0, -0.5), (1.0, 0.0))

@@ -7,7 +7,7 @@ import numpy as np
 from nmsfuse.arrays import Array
 from nmsfuse.heads.description import Signs
 from nmsfuse.heads.evidence import Evidence, class_names
-from nmsfuse.heads.head import Head
+from nmsfuse.spec.head import Head
 
 
 class Reading(NamedTuple):
@@ -34,7 +34,7 @@ def nonsense_in(head: Head, reading: Reading, size: tuple[int, int]) -> str | No
     if layout.coding == "center" and (reading.raw_boxes[:, 2:4] < 0).mean() > 0.02:
         return "many of its boxes have a negative size"
     if not np.median(np.nan_to_num(reading.sizes, nan=np.inf)) < 20 * side:
-        return "its boxes are far larger than the picture"
+        return "its boxes are far larger than the image"
     extent = np.nanmax(np.abs(reading.centers))
     if side >= 64 and len(reading.centers) >= 64 and 0 < extent < side / 40:
         return f"all its boxes lie within {extent:.2g} pixels of one corner"
@@ -47,10 +47,10 @@ def doubt_about(head: Head, signs: Signs, reading: Reading, evidence: Evidence) 
     layout, extent = head.layout, np.array(evidence.size[::-1])
     inside = (np.abs(reading.centers / extent - 0.5) < 0.75).all(axis=1)
     if inside.mean() < 0.8:
-        return "many of its boxes lie outside the picture"
+        return "many of its boxes lie outside the image"
     # Rows are a detector's best guesses, which may all be in one place.
     if not layout.labels and (np.ptp(reading.centers[inside], axis=0) < extent / 4).any():
-        return "its boxes do not spread over the picture"
+        return "its boxes do not spread over the image"
     if layout.logits and 0 <= reading.class_values.min() <= reading.class_values.max() <= 1:
         return "its logits look like probabilities"
     if doubt := _doubt_about_coding(head, reading.raw_boxes):

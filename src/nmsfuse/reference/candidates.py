@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 import torch
 from torch import Tensor
 
-from nmsfuse.reference.reading import ImageReader
+from nmsfuse.reference.reader import ImageReader
 from nmsfuse.reference.referee import Referee
 from nmsfuse.spec import Layout, Recipe
 from nmsfuse.spec.recipe import MIN_VARIANCE

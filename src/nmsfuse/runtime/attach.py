@@ -10,18 +10,18 @@ from torch import nn
 from nmsfuse.arrays import Arrays
 from nmsfuse.choices import Format, Target
 from nmsfuse.errors import InputError, ParityError
+from nmsfuse.exporters.rewrite import GraphOptions, free_names, fuse
 from nmsfuse.files import PathLike, refuse_overwrite
 from nmsfuse.graph.tensors import type_like
-from nmsfuse.heads.head import Head, Task
-from nmsfuse.heads.reading import UNKNOWN_CLASSES
+from nmsfuse.heads.late_decoding import find_late_head
+from nmsfuse.heads.probe import probe
+from nmsfuse.heads.resolve import UNKNOWN_CLASSES
+from nmsfuse.parity.verify import verify
 from nmsfuse.runtime import from_torch
 from nmsfuse.runtime.detector import Detector, examine
-from nmsfuse.runtime.fusion import GraphOptions, free_names, fuse
-from nmsfuse.runtime.late_decoding import find_late_head
-from nmsfuse.runtime.probe import probe
 from nmsfuse.runtime.record import Fused, ModelSource, load_model
-from nmsfuse.runtime.verify import verify
 from nmsfuse.spec import METHODS, Field, Recipe, Settings, limits
+from nmsfuse.spec.head import Head, Task
 
 
 def attach(
@@ -68,9 +68,9 @@ def attach(
         loaded = load_model(model)
     if output is not None:
         refuse_overwrite(Path(output), *loaded.sources)
-    picture_size = (size, size) if isinstance(size, int) else size
+    image_size = (size, size) if isinstance(size, int) else size
     if isinstance(head, nn.Module):
-        from_torch.append_decoder(loaded, head, picture_size)
+        from_torch.append_decoder(loaded, head, image_size)
         head = "boxes-scores"
 
     predictions = {"quality": quality, "density": density, "variances": variances}
@@ -81,7 +81,7 @@ def attach(
         "preprocess": preprocess and dict(preprocess),
     }
     changes = {key: value for key, value in given.items() if value}
-    detector = examine(loaded, head, picture_size, changes, skipped=named.values())
+    detector = examine(loaded, head, image_size, changes, skipped=named.values())
     detector = _with_names(detector, class_names)
     method, recipe = _resolve(nms or Settings(), detector)
     _check_predictions(recipe, method, named, log_variances)

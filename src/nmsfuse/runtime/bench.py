@@ -6,22 +6,22 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from nmsfuse.backends.engines import open_engine, tapping
 from nmsfuse.choices import Engine, targets_for
 from nmsfuse.errors import InputError
+from nmsfuse.exporters.strip import remove_own
 from nmsfuse.files import PathLike
 from nmsfuse.graph.tensors import inputs_of
+from nmsfuse.images.feeds import fused_feeds
+from nmsfuse.images.files import find_images, generated_image, read_image
 from nmsfuse.runtime.attach import attach
-from nmsfuse.runtime.engines import open_engine, tapping
-from nmsfuse.runtime.feeds import fused_feeds
-from nmsfuse.runtime.pictures import find_pictures, generated_picture, read_picture
-from nmsfuse.runtime.previous import remove_own
 from nmsfuse.runtime.record import ModelSource, load_model, read_record
 from nmsfuse.spec import Settings
 
 Input = TypeVar("Input")
 
 # More would only cost memory: a run takes far longer than the caches last.
-_MOST_PICTURES = 32
+_MOST_IMAGES = 32
 
 
 class Latency(NamedTuple):
@@ -64,7 +64,7 @@ def bench(
     """`options` go to `attach`."""
     if runs < 1 or threads < 0:
         raise InputError("runs must be at least 1, and threads at least 0")
-    pictures = [read_picture(path) for path in find_pictures(images)[:_MOST_PICTURES]]
+    decoded = [read_image(path) for path in find_images(images)[:_MOST_IMAGES]]
     targets = targets_for(engine)
     fused = {target: attach(model, nms, target=target, **options) for target in targets}
     record = fused["onnx"].record
@@ -75,9 +75,7 @@ def bench(
         bare = tapping(bare, record.original.head.tensors)
     models = {"bare": bare} | {str(target): result.model for target, result in fused.items()}
     inputs = inputs_of(fused["onnx"].proto)
-    feeds = [
-        fused_feeds(picture, inputs, record)[0] for picture in pictures or [generated_picture()]
-    ]
+    feeds = [fused_feeds(image, inputs, record)[0] for image in decoded or [generated_image()]]
     runners = {name: open_engine(each, engine, threads) for name, each in models.items()}
     return {
         name: Latency.of(times) for name, times in time_interleaved(runners, feeds, runs).items()

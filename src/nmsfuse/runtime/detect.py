@@ -1,4 +1,4 @@
-"""Runs a fused model on pictures, and gives its detections in the pictures' own pixels."""
+"""Runs a fused model on images, and gives its detections in the images' own pixels."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -9,16 +9,16 @@ import numpy as np
 from PIL import Image
 
 from nmsfuse.arrays import Array, Arrays
+from nmsfuse.backends.engines import open_engine, tapping
 from nmsfuse.choices import Engine
 from nmsfuse.errors import InputError
 from nmsfuse.files import PathLike
 from nmsfuse.graph.tensors import inputs_of
-from nmsfuse.runtime import expected_outputs as expected
-from nmsfuse.runtime import extras
-from nmsfuse.runtime.engines import open_engine, tapping
-from nmsfuse.runtime.feeds import fused_feeds
-from nmsfuse.runtime.kernels import CpuKernel
-from nmsfuse.runtime.pictures import Placement, find_pictures, read_picture
+from nmsfuse.images.feeds import fused_feeds
+from nmsfuse.images.files import Placement, find_images, read_image
+from nmsfuse.ops.kernels import CpuKernel
+from nmsfuse.parity import expected_outputs as expected
+from nmsfuse.reference import extras
 from nmsfuse.runtime.record import Fused, ModelSource, load_fused
 from nmsfuse.spec import Detections, Recipe
 from nmsfuse.spec.limits import MAX_DET
@@ -26,7 +26,7 @@ from nmsfuse.spec.limits import MAX_DET
 
 @dataclass(frozen=True)
 class Patch:
-    """A mask, as the part of the picture that it lies in."""
+    """A mask, as the part of the image that it lies in."""
 
     left: int
     top: int
@@ -35,9 +35,9 @@ class Patch:
 
 @dataclass(frozen=True)
 class Found:
-    """One picture's detections, best first."""
+    """One image's detections, best first."""
 
-    boxes: Array  # [n,4] corners within the picture, or [n,5] centre, size and radians
+    boxes: Array  # [n,4] corners within the image, or [n,5] centre, size and radians
     scores: Array
     classes: Array
     names: tuple[str, ...]
@@ -48,26 +48,26 @@ class Found:
 def detect(
     fused: ModelSource, images: PathLike | Iterable[PathLike], *, engine: Engine = "cpu"
 ) -> Iterator[tuple[Path, Found]]:
-    """Each picture in the given files and folders, with what was found in it."""
-    paths, predictor = find_pictures(images), Predictor(load_fused(fused), engine)
-    return ((path, predictor(read_picture(path))) for path in paths)
+    """Each image in the given files and folders, with what was found in it."""
+    paths, predictor = find_images(images), Predictor(load_fused(fused), engine)
+    return ((path, predictor(read_image(path))) for path in paths)
 
 
 class Predictor:
     def __init__(self, fused: Fused, engine: Engine = "cpu", with_candidates: bool = False) -> None:
         self.record = record = fused.record
         if not record.frame.input:
-            raise InputError("this model takes no picture: attach the NMS to a detector")
+            raise InputError("this model takes no image: attach the NMS to a detector")
         self._inputs = inputs_of(fused.proto)
         names = [*expected.result_names(record), *expected.extra_names(record)]
         names += record.layout.inputs if with_candidates else ()
         self._run = open_engine(tapping(fused.model, names), engine)
 
-    def __call__(self, picture: Image.Image) -> Found:
-        return self.detections(*self.run(picture))
+    def __call__(self, image: Image.Image) -> Found:
+        return self.detections(*self.run(image))
 
-    def run(self, picture: Image.Image) -> tuple[Arrays, Placement]:
-        feeds, placement = fused_feeds(picture, self._inputs, self.record)
+    def run(self, image: Image.Image) -> tuple[Arrays, Placement]:
+        feeds, placement = fused_feeds(image, self._inputs, self.record)
         assert placement
         return self._run(feeds), placement
 
@@ -86,7 +86,7 @@ class Predictor:
 
     def _first_image(self, found: Detections[Array], placement: Placement) -> Found:
         count = int(found.count[0, 0])
-        boxes, classes = to_picture(found.boxes[0, :count], placement), found.classes[0, :count]
+        boxes, classes = to_image(found.boxes[0, :count], placement), found.classes[0, :count]
         names = tuple(map(self.record.name_of, classes.tolist()))
         return Found(boxes, found.scores[0, :count], classes, names)
 
@@ -96,12 +96,12 @@ class Predictor:
         keypoints = None
         if record.head.keypoints:
             keypoints = expected.content_of("keypoints", record, run, 0)[: len(found.boxes)]
-            keypoints[..., :2] = placement.to_picture(keypoints[..., :2])
+            keypoints[..., :2] = placement.to_image(keypoints[..., :2])
         masks = self._masks(run, found.boxes, placement) if record.head.masks else None
         return replace(found, keypoints=keypoints, masks=masks)
 
     def _masks(self, run: Arrays, boxes: Array, placement: Placement) -> tuple[Patch, ...]:
-        """Each mask's logits are resampled to the picture, inside its box only."""
+        """Each mask's logits are resampled to the image, inside its box only."""
         record = self.record
         assert record.head.masks
         assert record.frame.size
@@ -125,11 +125,11 @@ class Predictor:
         return tuple(patches)
 
 
-def to_picture(boxes: Array, placement: Placement) -> Array:
+def to_image(boxes: Array, placement: Placement) -> Array:
     if boxes.shape[1] == 4:
-        corners = placement.to_picture(boxes.reshape(-1, 2, 2)).clip(0, placement.extent)
+        corners = placement.to_image(boxes.reshape(-1, 2, 2)).clip(0, placement.extent)
         return corners.reshape(-1, 4).astype(np.float32)
-    # A stretched picture also turns a rotated box.
+    # A stretched image also turns a rotated box.
     cos, sin = np.cos(boxes[:, 4:]), np.sin(boxes[:, 4:])
     along, across = (
         np.hstack([cos, sin]) / placement.scale,
@@ -139,6 +139,6 @@ def to_picture(boxes: Array, placement: Placement) -> Array:
     turn = np.arctan2(
         cos * along[:, 1:] - sin * along[:, :1], cos * along[:, :1] + sin * along[:, 1:]
     )
-    return np.hstack([placement.to_picture(boxes[:, :2]), sizes, boxes[:, 4:] + turn]).astype(
+    return np.hstack([placement.to_image(boxes[:, :2]), sizes, boxes[:, 4:] + turn]).astype(
         np.float32
     )

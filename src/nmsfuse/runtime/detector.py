@@ -1,25 +1,25 @@
-"""A model made ready for an NMS: any earlier one taken out, its picture and its head known."""
+"""A model made ready for an NMS: any earlier one taken out, its image and its head known."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from nmsfuse.errors import InputError
-from nmsfuse.exporters.epilogue import Output
-from nmsfuse.exporters.prelude import Frame
+from nmsfuse.exporters import strip as previous
+from nmsfuse.exporters.post_nms import Output
+from nmsfuse.exporters.pre_nms import Frame
 from nmsfuse.files import PathLike
 from nmsfuse.graph import edit
 from nmsfuse.graph.model import Model
 from nmsfuse.graph.tail import unquantise_outputs
 from nmsfuse.graph.tensors import inputs_of
-from nmsfuse.heads import catalog
+from nmsfuse.heads import catalog, recognition
 from nmsfuse.heads.description import Description
 from nmsfuse.heads.evidence import Evidence, class_names, integer_pair
-from nmsfuse.heads.head import Head
-from nmsfuse.runtime import previous, recognition
-from nmsfuse.runtime.feeds import find_frame
+from nmsfuse.images.feeds import find_frame
 from nmsfuse.runtime.record import read_record
 from nmsfuse.spec import Settings
+from nmsfuse.spec.head import Head
 
 
 @dataclass(frozen=True)
@@ -95,6 +95,6 @@ def _recognise(
 
 
 def _with_preprocess(head: Head, changes: Mapping[str, Any]) -> Head:
-    picture = vars(head.preprocess) | dict(changes.get("preprocess", {}))
-    described = catalog.changed(Description(), {"preprocess": picture}, "head")
+    image = vars(head.preprocess) | dict(changes.get("preprocess", {}))
+    described = catalog.changed(Description(), {"preprocess": image}, "head")
     return replace(head, preprocess=described.preprocess.resolved())

@@ -7,18 +7,18 @@ import onnx
 
 from nmsfuse.choices import Format, Target
 from nmsfuse.errors import InputError
-from nmsfuse.exporters.prelude import Frame
+from nmsfuse.exporters.pre_nms import Frame
+from nmsfuse.exporters.rewrite import GraphOptions, fuse
 from nmsfuse.files import PathLike
 from nmsfuse.graph.builder import new_model
 from nmsfuse.graph.model import Model
 from nmsfuse.graph.tensors import value_info
-from nmsfuse.heads.head import Head
+from nmsfuse.images.feeds import input_shapes
 from nmsfuse.runtime.attach import checked
 from nmsfuse.runtime.detector import Detector
-from nmsfuse.runtime.feeds import input_shapes
-from nmsfuse.runtime.fusion import GraphOptions, fuse
 from nmsfuse.runtime.record import Fused
 from nmsfuse.spec import BOX_WIDTH, Field, Layout, Level, Settings, TensorType, limits
+from nmsfuse.spec.head import Head
 
 
 def export(

@@ -8,14 +8,14 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
+from nmsfuse.backends.engines import open_engine
 from nmsfuse.errors import InputError, ParityError, require
 from nmsfuse.graph import edit
 from nmsfuse.graph.model import Model
 from nmsfuse.graph.tensors import inputs_of, outputs_of
-from nmsfuse.heads.head import Preprocess
-from nmsfuse.runtime.engines import open_engine
-from nmsfuse.runtime.feeds import find_frame
-from nmsfuse.runtime.probe import probe
+from nmsfuse.heads.probe import probe
+from nmsfuse.images.feeds import find_frame
+from nmsfuse.spec.head import Preprocess
 
 # Of a tensor's largest value: convolutions add in another order in each library.
 _TOLERANCE = {"float16": 1e-2, "float32": 1e-4}

@@ -4,8 +4,8 @@ from typing import Any
 
 from nmsfuse.files import PathLike
 from nmsfuse.heads import catalog
+from nmsfuse.heads.late_decoding import find_late_head
 from nmsfuse.runtime.detector import examine
-from nmsfuse.runtime.late_decoding import find_late_head
 from nmsfuse.runtime.record import Fused, ModelSource, load_model, read_record
 from nmsfuse.runtime.summary import fused_summary, head_summary, signature_summary
 

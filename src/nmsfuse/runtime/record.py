@@ -12,12 +12,12 @@ import pydantic
 from nmsfuse import files
 from nmsfuse.choices import Target
 from nmsfuse.errors import InputError
-from nmsfuse.exporters.epilogue import Output
-from nmsfuse.exporters.prelude import Frame
+from nmsfuse.exporters.post_nms import Output
+from nmsfuse.exporters.pre_nms import Frame
 from nmsfuse.graph import edit
 from nmsfuse.graph.model import Model
-from nmsfuse.heads.head import Head
 from nmsfuse.spec import Layout, Recipe, Settings, TensorType
+from nmsfuse.spec.head import Head
 
 KEY = "nmsfuse"
 # Raise this, and convert older records in `read_record`, when a field changes its meaning.

@@ -5,12 +5,12 @@ from typing import Any
 
 import onnx
 
-from nmsfuse.exporters.prelude import Frame
+from nmsfuse.exporters.pre_nms import Frame
 from nmsfuse.graph.tensors import describe, inputs_of, outputs_of
-from nmsfuse.heads.head import Head
-from nmsfuse.heads.reading import UNKNOWN_CLASSES
+from nmsfuse.heads.resolve import UNKNOWN_CLASSES
 from nmsfuse.runtime.record import Fused
 from nmsfuse.spec import Recipe
+from nmsfuse.spec.head import Head
 from nmsfuse.spec.recipe import NEVER
 from nmsfuse.spec.settings import parameters_of
 

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from nmsfuse.exporters.traced.control import replace_if
 from nmsfuse.exporters.traced.decoding import decode
+from nmsfuse.exporters.traced.gather import Reader
 from nmsfuse.exporters.traced.numbers import DEAD, all_finite, is_finite, sigmoid
 from nmsfuse.exporters.traced.ordering import first_best
-from nmsfuse.exporters.traced.reading import Reader
 from nmsfuse.spec import BOX_WIDTH, Layout, Recipe
 from nmsfuse.spec.recipe import MIN_VARIANCE
 

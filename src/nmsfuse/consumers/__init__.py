@@ -1,1 +1,0 @@
-"""The files that inference servers need in order to run a fused model."""

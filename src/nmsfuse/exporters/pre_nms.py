@@ -1,0 +1,171 @@
+"""The standard operators between a detector's tensors and the NMS: priors, types and shapes."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nmsfuse.graph.builder import Builder
+from nmsfuse.spec import Field, Layout, Level, TensorType
+from nmsfuse.spec.head import Cells, Head
+
+
+@dataclass(frozen=True)
+class Frame:
+    """The model's image input, and which of its sizes are only known at run time."""
+
+    size: tuple[int, int] | None  # height and width: the only ones, or those to use by default
+    input: str | None = None
+    channels_last: bool = False
+    dynamic_batch: bool = False
+    dynamic_size: bool = False
+
+
+class Prepared(NamedTuple):
+    """A layout whose fields lie in tensors of three axes and of one type."""
+
+    layout: Layout
+    types: dict[str, TensorType]
+
+
+def input_size(builder: Builder, frame: Frame) -> str:
+    """int64 [height, width]."""
+    if frame.dynamic_size and frame.input:
+        shape = builder.op("Shape", frame.input)
+        return builder.slice(shape, 0, 1 if frame.channels_last else 2, 2)
+    return builder.constant(list(frame.size or (1, 1)))
+
+
+def input_extent(builder: Builder, frame: Frame) -> str:
+    """float32 [width, height, width, height]."""
+    return builder.cast(builder.op("Gather", input_size(builder, frame), [1, 0, 1, 0]), "float32")
+
+
+class Prelude:
+    """`seen` has the shapes of one real run."""
+
+    def __init__(
+        self, builder: Builder, head: Head, frame: Frame, seen: Mapping[str, TensorType]
+    ) -> None:
+        self._builder, self._head, self._frame = builder, head, frame
+        self._shapes = {name: tuple(map(int, tensor.shape)) for name, tensor in seen.items()}
+        self._dtypes = {name: tensor.dtype for name, tensor in seen.items()}
+        read = [field.tensor for field in (*head.layout.fields, *head.level_angles)]
+        self._dtype = (
+            "float16" if {self._dtypes[name] for name in read} == {"float16"} else "float32"
+        )
+        self._batch = "batch" if frame.dynamic_batch else self._shapes[read[0]][0]
+        self._types: dict[str, TensorType] = {}
+        self._made: dict[tuple[str, bool], str] = {}
+
+    def prepare(self, log_variances: bool = False) -> Prepared:
+        head, layout = self._head, self._head.layout
+        sizes = [v.scores.anchors(self._shapes[v.scores.tensor]) for v in layout.levels]
+        # Levels that share a tensor share its axis.
+        names = [level.scores.tensor for level in layout.levels]
+        axes = [f"anchors{names.index(name)}" for name in names]
+        total, total_axis = sum(sizes), "+".join(axes)
+
+        levels = []
+        for level, size, axis in zip(layout.levels, sizes, axes, strict=True):
+            scores = self._field(level.scores, size, axis)
+            objectness = level.objectness and self._field(level.objectness, size, axis)
+            scores = self._softmax(scores) if head.softmax else scores
+            levels.append(Level(scores, self._field(level.boxes, size, axis), objectness))
+        of_head: dict[str, Any] = {
+            role: self._field(field, total, total_axis)
+            for role in ("angles", "labels", "quality", "density", "variances")
+            if (field := getattr(layout, role))
+        }
+        if head.level_angles:
+            of_head["angles"] = self._angles(sizes, axes, self._axis(total, total_axis))
+        if log_variances:
+            of_head["variances"] = self._applied("Exp", of_head["variances"])
+        for name in filter(None, (layout.score_threshold, layout.iou_threshold)):
+            self._types[name] = TensorType("float32", (self._batch, 1))
+        priors = self._priors(total, self._axis(total, total_axis))
+        layout = replace(layout, levels=tuple(levels), priors=priors, **of_head)
+        return Prepared(layout, self._types)
+
+    def _axis(self, size: int, name: str) -> int | str:
+        return name if self._frame.dynamic_size else size
+
+    def _field(self, field: Field, anchors: int, axis: str) -> Field:
+        key = (field.tensor, field.channels_first)
+        if key not in self._made:
+            name, shape = field.tensor, self._shapes[field.tensor]
+            channels = math.prod(shape[1:]) // anchors
+            order = 1 if field.channels_first else -1
+            if shape[1:] != (channels, anchors)[::order]:
+                name = self._builder.op("Reshape", name, [0, *(channels, -1)[::order]])
+            if self._dtypes[field.tensor] != self._dtype:
+                name = self._builder.cast(name, self._dtype)
+            sizes = (channels, self._axis(anchors, axis))[::order]
+            self._types[name] = TensorType(self._dtype, (self._batch, *sizes))
+            self._made[key] = name
+        return replace(field, tensor=self._made[key])
+
+    def _applied(self, op_type: str, field: Field, **attributes: Any) -> Field:
+        name = self._builder.op(op_type, field.tensor, **attributes)
+        self._types[name] = self._types[field.tensor]
+        return replace(field, tensor=name)
+
+    def _softmax(self, field: Field) -> Field:
+        if field.channels_first:
+            # Before opset 13, Softmax on any other axis than the last means something else.
+            dtype, (batch, channels, anchors) = self._types[field.tensor]
+            name = self._builder.op("Transpose", field.tensor, perm=[0, 2, 1])
+            self._types[name] = TensorType(dtype, (batch, anchors, channels))
+            field = Field(name, False, field.start)
+        return self._applied("Softmax", field, axis=2)
+
+    def _angles(self, sizes: list[int], axes: list[str], total: int | str) -> Field:
+        builder, parts = self._builder, []
+        for field, size, axis in zip(self._head.level_angles, sizes, axes, strict=True):
+            flat = self._field(field, size, axis)
+            part = builder.slice(flat.tensor, 1 if flat.channels_first else 2, flat.start, 1)
+            parts.append(builder.op("Reshape", part, [0, -1, 1]))
+        angles = builder.concat(parts, axis=1)
+        if self._head.angle_logits:
+            quarter, pi = np.array([0.25, math.pi], self._dtype)
+            turns = builder.op("Sub", builder.op("Sigmoid", angles), np.array(quarter))
+            angles = builder.op("Mul", turns, np.array(pi))
+        self._types[angles] = TensorType(self._dtype, (self._batch, total, 1))
+        return Field(angles)
+
+    def _priors(self, anchors: int, axis: int | str) -> str | None:
+        builder, head = self._builder, self._head
+        if head.cells:
+            size = input_size(builder, self._frame)
+            priors = builder.concat([self._grid(cells, size) for cells in head.cells], axis=0)
+        elif head.anchors:
+            rows = builder.op("Reshape", builder.cast(head.anchors.tensor, "float32"), [-1, 4])
+            columns = builder.op(
+                "Gather", builder.slice(rows, 0, 0, anchors), [0, 1, 2, 3, 2, 3], axis=1
+            )
+            scale = head.center_scale
+            priors = builder.op("Mul", columns, np.array([1, 1, scale, scale, 1, 1], np.float32))
+        elif head.normalized:
+            priors, axis = builder.constant(np.array([[0, 0, 1, 1, 1, 1]], np.float32)), 1
+        else:
+            return None
+        if head.normalized:
+            extent = builder.op("Gather", input_extent(builder, self._frame), [0, 1] * 3)
+            priors = builder.op("Mul", priors, extent)
+        self._types[priors] = TensorType("float32", (axis, 6))
+        return priors
+
+    def _grid(self, cells: Cells, size: str) -> str:
+        builder, stride = self._builder, cells.stride
+        counts = builder.op("Div", builder.op("Add", size, stride - 1), stride)
+
+        def steps(axis: int, shape: list[int]) -> str:
+            numbers = builder.op("Range", 0, builder.op("Gather", counts, axis), 1)
+            numbers = builder.op("Reshape", builder.cast(numbers, "float32"), shape)
+            return builder.op("Mul", numbers, np.eye(6, dtype=np.float32)[1 - axis] * stride)
+
+        first = [cells.offset * stride] * 2 + [stride] * 2 + list(cells.size or [stride] * 2)
+        row = builder.op("Add", steps(1, [1, -1, 1]), np.array(first, np.float32))
+        return builder.op("Reshape", builder.op("Add", steps(0, [-1, 1, 1]), row), [-1, 6])

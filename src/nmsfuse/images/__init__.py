@@ -1,0 +1,1 @@
+"""Images: reading, letterboxing and drawing."""

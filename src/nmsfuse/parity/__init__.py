@@ -1,0 +1,1 @@
+"""The proof that a fused model gives the detections of its detector and the reference NMS."""

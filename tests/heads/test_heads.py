@@ -1,0 +1,300 @@
+"""Recognising each family, and reading its outputs right."""
+
+import numpy as np
+import pytest
+import torch
+
+import nmsfuse
+from nmsfuse import InputError
+from nmsfuse.heads.catalog import families
+from tests.support import toys
+from tests.support.toys import CLASSES, SIDE, Grid, assert_finds_the_objects, logit, toy
+
+
+def yolov5(classes=CLASSES):
+    grid = Grid(3, classes)
+    return {"output": np.c_[grid.boxes, np.sqrt(grid.scores.max(1)), np.sqrt(grid.scores)]}
+
+
+def with_objectness(boxes, objectness):
+    return {
+        "output": np.c_[boxes, np.broadcast_to(objectness, len(boxes)), Grid().scores / objectness]
+    }
+
+
+def yolox_boxes(grid):
+    return np.c_[grid.centers / grid.strides - grid.cells, np.log(grid.sizes / grid.strides)]
+
+
+def raw_levels(family):
+    grid, shapes = Grid(3), np.array(families()[family].cell_anchors)
+    anchors = np.concatenate(
+        [
+            np.repeat(s, len(c) // 3, 0)
+            for s, c in zip(shapes, grid.by_level(grid.cells), strict=True)
+        ]
+    )
+    # The objects move to each cell's last anchor, which is large enough for them.
+    moved = np.arange(len(anchors))
+    moved[:768] = np.roll(moved[:768], 512)
+    offsets, growth = (
+        grid.centers[moved] / grid.strides - grid.cells + 0.5,
+        np.sqrt(grid.sizes[moved] / anchors),
+    )
+    root = np.sqrt(grid.scores[moved])
+    rows = logit(np.c_[offsets / 2, growth / 2, root.max(1), root].clip(0.001, 0.999))
+    return {
+        f"level{i}": v.reshape(3, SIDE // s, SIDE // s, -1)
+        for i, (v, s) in enumerate(zip(grid.by_level(rows), toys.STRIDES, strict=True))
+    }
+
+
+def distance_bins():
+    grid = Grid()
+    weights = np.maximum(1 - np.abs(grid.distances(0.5)[..., None] - np.arange(8)), 1e-12)
+    levels = zip(
+        grid.by_level(grid.scores), grid.by_level(np.log(weights).reshape(-1, 32)), strict=True
+    )
+    return {
+        f"{kind}{i}": values
+        for i, pair in enumerate(levels)
+        for kind, values in zip("sb", pair, strict=True)
+    }
+
+
+def rtmdet():
+    grid = Grid()
+    levels = zip(
+        grid.by_level(np.c_[logit(grid.scores), grid.distances(0)]), toys.STRIDES, strict=True
+    )
+    return {f"level{s}": rows.T.reshape(-1, SIDE // s, SIDE // s) for rows, s in levels}
+
+
+def rows(boxes):
+    return {"output0": np.c_[boxes, Grid().scores.max(1), Grid().scores.argmax(1)][:300]}
+
+
+def softmax_logits(background_first):
+    background = 1 - Grid().scores.sum(1)
+    return np.log(
+        np.c_[background, Grid().scores] if background_first else np.c_[Grid().scores, background]
+    )
+
+
+GRID = Grid()
+RECOGNISED = {
+    "yolov8": ({"output0": np.c_[GRID.boxes, GRID.scores].T}, ""),
+    "yolov5": (yolov5(), ""),
+    "yolov6": (with_objectness(GRID.boxes, 1), ""),
+    "yolox": (with_objectness(yolox_boxes(GRID), 0.95), ""),
+    "yolox-decoded": (with_objectness(GRID.boxes, 0.95), ""),
+    "boxes-scores": ({"boxes": GRID.corners, "scores": GRID.scores}, ""),
+    "boxes-scores, classes first": ({"a": GRID.scores.T, "b": GRID.corners}, ""),
+    "boxes-scores, four classes": ({"a": GRID.scores[:, :4], "b": GRID.corners}, ""),
+    "boxes-scores, for each class": (
+        {"a": GRID.scores, "b": GRID.corners[:, None].repeat(CLASSES, 1)},
+        "",
+    ),
+    "ppyoloe": ({"output": np.c_[GRID.corners, GRID.scores]}, ""),
+    "nanodet": (distance_bins(), "pytorch"),
+    "picodet": (distance_bins(), "Paddle2ONNX"),
+    "rtmdet": (rtmdet(), ""),
+    "rows": (rows(GRID.corners), ""),
+    "rtdetr-rows": (rows(GRID.boxes / SIDE), ""),
+}
+DECLARED = {
+    "yolov7-raw": raw_levels("yolov7-raw"),
+    "yolov5-raw": raw_levels("yolov5-raw"),
+    "detr": {"logits": logit(GRID.scores), "boxes": GRID.boxes / SIDE},
+    "detr-softmax": {"logits": softmax_logits(False), "boxes": GRID.boxes / SIDE},
+}
+
+
+@pytest.mark.parametrize("case", RECOGNISED)
+def test_recognised_with_no_flag(case):
+    outputs, producer = RECOGNISED[case]
+    fused = nmsfuse.attach(toy(outputs, producer=producer), target="plugin")
+    assert fused.record.head.name == case.split(",")[0]
+    assert_finds_the_objects(toys.run(fused))
+
+
+@pytest.mark.parametrize("family", DECLARED)
+def test_two_readings_are_named_and_the_flag_settles_it(family):
+    model = toy(DECLARED[family])
+    with pytest.raises(InputError, match=rf"in 2 ways: settle it with.* --head {family}( |$)"):
+        nmsfuse.attach(model, target="plugin")
+    assert_finds_the_objects(toys.run(nmsfuse.attach(model, head=family, target="plugin")))
+
+
+def test_one_class_could_be_yolov5_or_yolov7():
+    with pytest.raises(InputError, match="--head yolov5 or --head yolov7"):
+        nmsfuse.attach(toy(yolov5(classes=1)))
+
+
+@pytest.mark.parametrize(
+    ("family", "target"), [("ssd", "plugin"), ("efficientdet", "plugin"), ("ssd", "onnx")]
+)
+def test_deltas_against_anchors(family, target, tmp_path):
+    anchors = np.c_[(GRID.cells + 0.5) * GRID.strides, GRID.strides * [3, 2]]
+    deltas = np.c_[
+        (GRID.centers - anchors[:, :2]) / anchors[:, 2:], np.log(GRID.sizes / anchors[:, 2:])
+    ]
+    if family == "ssd":
+        model, anchors = (
+            toy({"loc": deltas / [0.1, 0.1, 0.2, 0.2], "conf": softmax_logits(True)}),
+            anchors / SIDE,
+        )
+    else:
+        model = toy({"loc": deltas[:, [1, 0, 3, 2]], "conf": logit(GRID.scores)})
+    with pytest.raises(InputError, match="need anchors"):
+        nmsfuse.attach(model, head=family)
+    np.save(tmp_path / "anchors.npy", anchors)
+    fused = nmsfuse.attach(model, head=family, anchors=tmp_path / "anchors.npy", target=target)
+    assert_finds_the_objects(toys.run(fused))
+    assert_finds_the_objects(toys.run(nmsfuse.attach(fused, target="plugin")))
+
+
+@pytest.mark.parametrize(
+    ("case", "head", "objection"),
+    [
+        ("yolox", "yolov5", "negative size"),
+        ("yolox-decoded", "yolox", "far larger than the image"),
+        ("yolov8", "yolov5", "not from 0 to 1"),
+        ("boxes-scores", "yolov8", "several outputs"),
+        ("rtdetr-rows", "rows", "pixels of one corner"),
+    ],
+)
+def test_a_declared_head_that_gives_nonsense_is_refused(case, head, objection):
+    with pytest.raises(InputError, match=f"head is not {head}: .*{objection}"):
+        nmsfuse.attach(toy(RECOGNISED[case][0]), head=head)
+
+
+@pytest.mark.parametrize(
+    ("head", "shape"),
+    [
+        ("yolov8", (1, 84, 8400)),
+        ("yolov8", ("n", 6, "m")),
+        ("yolov5", ("n", 25200, 85)),
+        ("yolox", (2, 3549, 85)),
+    ],
+)
+def test_a_graph_that_is_only_a_head_takes_the_flag(head, shape):
+    with pytest.raises(InputError, match="give --head"):
+        nmsfuse.attach(toys.bare_head(shape))
+    report = nmsfuse.verify(nmsfuse.attach(toys.bare_head(shape), head=head, target="plugin"))
+    assert report.ok
+    assert report.detections > 40
+
+
+def test_keypoints_are_told_from_classes_with_no_metadata():
+    points = np.c_[
+        GRID.centers, np.full(len(GRID.centers), 0.5), GRID.corners[:, 2:], GRID.scores.max(1)
+    ]
+    outputs = toys.run(
+        nmsfuse.attach(toy({"output0": np.c_[GRID.boxes, GRID.scores, points].T}), target="plugin")
+    )
+    assert_finds_the_objects(outputs)
+    np.testing.assert_allclose(outputs["det_keypoints"][0, 0], [[44, 52, 0.5], [64, 68, 0.9]])
+
+
+@pytest.mark.parametrize("target", ["onnx", "plugin"])
+def test_masks_are_assembled_and_cropped(target):
+    prototypes = np.stack(
+        [np.ones((32, 32)), np.where(np.arange(32) < 11, 1.0, -1.0)[None].repeat(32, 0)]
+    )
+    coefficients = np.tile([-1.0, 9.0], (len(GRID.boxes), 1))
+    model = toy({"output0": np.c_[GRID.boxes, GRID.scores, coefficients].T, "output1": prototypes})
+    outputs = toys.run(nmsfuse.attach(model, masks=True, target=target))
+    assert list(outputs) == ["num_dets", "det_boxes", "det_scores", "det_classes", "det_masks"]
+    expected = np.zeros((300, 32, 32), bool)
+    expected[0, 9:17, 6:11] = True
+    np.testing.assert_array_equal(outputs["det_masks"][0] > 0.5, expected)
+
+    outputs = toys.run(nmsfuse.attach(model, target="plugin"))
+    assert outputs["det_mask_coefficients"][0, 1:3].tolist() == [[-1, 9], [0, 0]]
+    assert outputs["output1"].shape == (1, 2, 32, 32)
+
+
+def test_oriented_heads_default_to_what_their_own_code_does():
+    head = np.c_[GRID.boxes, GRID.scores, np.full(len(GRID.boxes), 0.25)].T
+    fused = nmsfuse.attach(
+        toy({"output0": head}, {"task": "obb"}), target="plugin", format="packed"
+    )
+    assert (fused.record.method, fused.record.recipe.overlap) == ("fast", "probiou")
+    np.testing.assert_allclose(toys.run(fused)["output0"][0, 0], [44, 52, 40, 32, 0.9, 3, 0.25])
+
+
+HEAD_FILE = """
+coding = "center"
+activation = "sigmoid"
+y_first = true
+classes = 5
+scores = { tensor = "head" }
+boxes = { tensor = 0, start = 5 }
+[preprocess]
+color = "bgr"
+"""
+
+
+@pytest.mark.parametrize(
+    "as_saved", [str.encode, lambda text: text.replace("\n", "\r\n").encode("utf-8-sig")]
+)
+def test_a_head_file(as_saved, tmp_path):
+    (tmp_path / "head.toml").write_bytes(as_saved(HEAD_FILE))
+    model = toy({"head": np.c_[logit(GRID.scores), GRID.boxes[:, [1, 0, 3, 2]]]})
+    fused = nmsfuse.attach(model, head=tmp_path / "head.toml", target="plugin")
+    assert_finds_the_objects(toys.run(fused))
+    assert fused.record.head.preprocess.color == "bgr"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("codng = 1", "codng: unknown key"),
+        ('coding = "middle"', "coding: Input should be 'corners'"),
+        ("coding = ", "not valid TOML"),
+        ('family = "yolov99"', "unknown family 'yolov99'"),
+        (HEAD_FILE.replace('"head"', '"haed"'), "no tensor 'haed'"),
+        (HEAD_FILE.replace("start = 5", "start = 6"), "does not hold 10 channels"),
+    ],
+)
+def test_a_bad_head_file_is_explained(text, message, tmp_path):
+    (tmp_path / "head.toml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        nmsfuse.attach(toy({"head": np.c_[GRID.scores, GRID.boxes]}), head=tmp_path / "head.toml")
+
+
+def test_a_module_that_decodes():
+    class Decoder(torch.nn.Module):
+        def forward(self, head):
+            return head[..., :4].square() - 100, head[..., 4:] / 100
+
+    model = toy({"head": np.c_[np.sqrt(GRID.corners + 100), GRID.scores * 100]})
+    assert_finds_the_objects(toys.run(nmsfuse.attach(model, head=Decoder(), target="plugin")))
+
+
+@pytest.mark.parametrize(
+    ("method", "role", "values", "options", "anchors"),
+    [
+        ("iou-guided", "quality", 1 - GRID.scores.max(1), {}, GRID.anchors[[1, 2]]),
+        ("adaptive", "density", np.full((1, 336), 0.95), {}, GRID.anchors),
+        (
+            "softer",
+            "variances",
+            np.full((4, 336), -2.0),
+            {"log_variances": True},
+            GRID.anchors[[0, 2]],
+        ),
+    ],
+)
+def test_an_extra_prediction_comes_from_a_named_tensor(method, role, values, options, anchors):
+    model, nms = (
+        toy({"output0": np.c_[GRID.boxes, GRID.scores].T, "extra": values}),
+        nmsfuse.NMS(method),
+    )
+    with pytest.raises(InputError, match=f"name its tensor with --{role}"):
+        nmsfuse.attach(toys.yolov8(), nms)
+    outputs = toys.run(
+        nmsfuse.attach(model, nms, target="plugin", indices=True, **{role: "extra"}, **options)
+    )
+    assert outputs["det_indices"][0, : outputs["num_dets"][0, 0]].tolist() == anchors.tolist()

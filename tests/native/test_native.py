@@ -1,0 +1,250 @@
+"""The native code as it is built: sanitised, on Arm, for each GPU, and inside its hosts."""
+
+import importlib.util
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from PIL import Image
+
+import nmsfuse
+from nmsfuse import InputError
+from nmsfuse.backends.engines import open_engine
+from nmsfuse.exporters.plugin import plugin_model
+from nmsfuse.graph.model import Model
+from nmsfuse.graph.tensors import inputs_of, type_like
+from nmsfuse.images.feeds import fused_feeds
+from nmsfuse.spec import Field, Layout, Recipe, limits
+from nmsfuse.spec.node import describe_node
+from tests.gpu import kernels, timing
+from tests.support import toys
+from tests.support.implementations import emulator, in_tensorrt_plugin, on_cpu
+from tests.support.paths import BUILD, ROOT, SAMPLE, SAMPLE_IMAGE, built, missing
+from tests.support.scenes import CHAIN, one_image
+
+
+def output_of(*command, **options):
+    result = subprocess.run(
+        [*map(str, command)], capture_output=True, text=True, check=False, **options
+    )
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+    return result.stdout
+
+
+def package_file(package, relative):
+    spec = importlib.util.find_spec(package) or missing(f"{package} is not installed")
+    return next(
+        path for folder in spec.submodule_search_locations for path in Path(folder).glob(relative)
+    )
+
+
+def test_the_parser_and_all_kernels_under_the_sanitizers():
+    ran, refused = map(
+        int, re.findall(r" (\d+)", output_of(built("sanitize/tests/native/fuzz"), 1500))
+    )
+    assert min(ran, refused) > 300
+
+
+def test_neon_agrees_with_the_emulated_cuda_kernel():
+    fuzzer = built("neon/tests/native/fuzz")
+    assert "neon" in output_of(
+        shutil.which("qemu-aarch64") or missing("qemu-user is not installed"), fuzzer, 500
+    )
+
+
+def test_the_jetson_cross_build_is_for_arm():
+    header = built("jetson-cross/plugins/libnmsfuse_tensorrt.so").read_bytes()[:20]
+    assert (header[:4], header[18]) == (b"\x7fELF", 183)
+
+
+def test_kernels_fit_every_gpu_with_no_local_arrays():
+    """A spill is a compiler error in this build."""
+    dump = output_of(
+        package_file("nvidia", "cu13/bin/cuobjdump"),
+        "-res-usage",
+        built("dev/plugins/libnmsfuse_cuda.so"),
+    )
+    assert {75, 80, 86, 87, 89, 90, 100, 110, 120} <= set(
+        map(int, re.findall(r"arch = sm_(\d+)", dump))
+    )
+    usage = re.findall(r"Function (\S+):\s+REG:(\d+) STACK:(\d+) SHARED:(\d+) LOCAL:(\d+)", dump)
+    assert len(usage) > 100
+    for name, registers, stack, shared, local in usage:
+        # CUDA's own sine reduces huge angles in a small array.
+        assert int(stack) <= (40 if "Rotated" in name else 0), name
+        assert int(registers) <= (128 if "suppress" in name else 255), name
+        assert (int(local), int(shared) <= 48 * 1024) == (0, True), name
+
+
+def test_the_scan_reads_sixteen_bytes_at_a_time():
+    tool, library = (
+        package_file("nvidia", "cu13/bin/cuobjdump"),
+        built("dev/plugins/libnmsfuse_cuda.so"),
+    )
+    scans = [
+        entry
+        for entry in output_of(tool, "-ptx", library).split(".entry")
+        if "scan_kernel" in entry[:99]
+    ]
+    assert len(scans) == 2
+    assert all(re.search(r"ld\.global\S*\.v4\.[bf]32", entry) for entry in scans)
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        "registry.load_library(path)",
+        "ctypes.CDLL(path)",
+        "ctypes.CDLL(path); registry.load_library(path)",
+    ],
+)
+def test_tensorrt_11_finds_the_plugin(steps):
+    built("dev/plugins/libnmsfuse_tensorrt.so")
+    package_file("tensorrt_lean_libs", "*")
+    script = f"""
+import ctypes, numpy, nmsfuse, tensorrt_lean_libs, tensorrt_lean_bindings as trt
+path, registry = nmsfuse.library_path("tensorrt"), trt.get_plugin_registry()
+{steps}
+creator = registry.get_creator("FusedNMS", "1", "nmsfuse")
+for value in (0.5, 7):
+    iou = numpy.float32([value])
+    fields = trt.PluginFieldCollection([trt.PluginField("iou", iou, trt.PluginFieldType.FLOAT32)])
+    print(creator.create_plugin("nms", fields, trt.TensorRTPhase.BUILD) is not None)"""
+    assert output_of(sys.executable, "-c", script).split() == ["True", "False"]
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("iou", 1.5, "attribute iou must be from 0 to 1, not 1.5"),
+        ("iou", "high", "attribute iou must be a number"),
+        ("max_det", limits.MAX_DET + 1, "attribute max_det must be a whole number"),
+        ("bins", limits.MAX_BINS + 1, "attribute bins"),
+        ("scores", [1, 0, 0] * (limits.MAX_LEVELS + 1), "up to 16 triples"),
+        ("overlap", "giou", "must be one of iou, diou"),
+        ("scores", [9, 0, 0], "the node has 2 inputs"),
+        ("boxes", [0, 0, 3], r"must hold 7 channels for each of 3 anchors"),
+        ("classes", 2, "must hold 2 channels"),
+        ("vote", "variance", "do not fit together"),
+    ],
+)
+def test_a_hand_edited_node_gives_an_error(name, value, message):
+    tensors = one_image(*CHAIN)
+    model = plugin_model(
+        Recipe(), Layout.plain(1), {key: type_like(array) for key, array in tensors.items()}
+    )
+    next(a for a in model.graph.node[0].attribute if a.name == name).CopyFrom(
+        onnx.helper.make_attribute(name, value)
+    )
+    with pytest.raises(InputError, match=message):
+        open_engine(Model(model))(tensors)
+
+
+def test_the_tensorrt_plugin_reports_through_the_logger():
+    run = in_tensorrt_plugin(Recipe(), Layout.plain(2))
+    with pytest.raises(
+        InputError, match=r"configurePlugin failed. FusedNMS: scores \[1,3,1\] must hold 2"
+    ):
+        run(one_image(*CHAIN))
+
+
+def test_the_core_and_python_have_the_same_defaults():
+    tensors = {
+        "boxes": np.float32([[*CHAIN[0]] * 200]),
+        "scores": np.linspace(0, 1, 1200, dtype=np.float32).reshape(1, -1, 2),
+    }
+    plain = nmsfuse._native.Node({}).run([*tensors.values()])
+    np.testing.assert_equal(plain, tuple(vars(on_cpu(Recipe(), Layout.plain(2))(tensors)).values()))
+
+
+def test_every_attribute_is_specified():
+    page = (ROOT / "docs" / "plugin.md").read_text()
+    attributes = describe_node(Recipe(), Layout.plain(1, angles=Field("angles"))).attributes
+    assert [name for name in attributes if f"`{name}`" not in page] == []
+
+
+def test_the_gpu_checks_themselves_pass_on_the_emulator():
+    assert kernels.every_method(emulator().library, [65])
+    assert kernels.dense_lists(emulator(), 200)
+    head = timing.generated_head(0)
+    assert 50 < (head[4:] > 0.25).sum() < 200
+
+
+def test_gpu_check_fails_where_there_is_no_gpu():
+    if torch.cuda.is_available():
+        pytest.skip("there is one")
+    result = subprocess.run(
+        ["make", "gpu-check"], cwd=ROOT, capture_output=True, text=True, check=False
+    )
+    assert (result.returncode, "no CUDA GPU" in result.stderr) == (2, True)
+
+
+def cmake(*arguments):
+    return output_of(Path(sys.executable).with_name("cmake"), *arguments)
+
+
+def test_a_part_that_is_asked_for_and_cannot_be_built_is_an_error(tmp_path):
+    with pytest.raises(AssertionError, match="NMSFUSE_TENSORRT is ON, but it cannot be built"):
+        cmake("-S", ROOT, "-B", tmp_path, "-DNMSFUSE_CUDA=OFF", "-DNMSFUSE_TENSORRT=ON")
+
+
+def test_the_installed_package_has_its_libraries_and_header(tmp_path):
+    cmake("--install", built("jetson-cross"), "--prefix", tmp_path / "prefix")
+    toolchain = f"-DCMAKE_TOOLCHAIN_FILE={ROOT}/plugins/cmake/aarch64.cmake"
+    (tmp_path / "main.cpp").write_text(
+        "#include <nmsfuse.h>\nint main() { nmsfuse_destroy(nullptr); }"
+    )
+    (tmp_path / "CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.22)\nproject(user CXX)\nfind_package(nmsfuse REQUIRED)\n"
+        "add_executable(user main.cpp)\ntarget_link_libraries(user nmsfuse::cuda nmsfuse::tensorrt)"
+    )
+    cmake(
+        "-S",
+        tmp_path,
+        "-B",
+        tmp_path / "build",
+        toolchain,
+        f"-DCMAKE_PREFIX_PATH={tmp_path}/prefix",
+    )
+    cmake("--build", tmp_path / "build")
+    assert (tmp_path / "build" / "user").exists()
+
+
+def test_the_cpp_examples(fused_sample, tmp_path):
+    """The one for ONNX Runtime runs. The others need a GPU, and are only linked."""
+    runtime = package_file("onnxruntime", "capi/libonnxruntime.so.*")
+    (tmp_path / "libonnxruntime.so.1").symlink_to(runtime)
+    library = built("dev/plugins/libnmsfuse_cuda.so")
+    (tmp_path / "nmsfuse-config.cmake").write_text(
+        "add_library(nmsfuse::cuda SHARED IMPORTED)\n"
+        "set_target_properties(nmsfuse::cuda PROPERTIES "
+        f"IMPORTED_LOCATION {library} INTERFACE_INCLUDE_DIRECTORIES {ROOT}/plugins/include)"
+    )
+    cmake(
+        "-S", ROOT / "examples", "-B", tmp_path, f"-Dnmsfuse_DIR={tmp_path}",
+        "-DCMAKE_CXX_FLAGS=-Wall -Werror",
+        f"-DONNXRUNTIME_ROOT={built('dev/headers/ONNXRUNTIME')}",
+        f"-DONNXRUNTIME_LIBRARY={tmp_path}/libonnxruntime.so.1",
+        f"-DTENSORRT_ROOT={BUILD}/tensorrt-headers",
+        f"-DTENSORRT_LIBRARY={package_file('tensorrt_lean_libs', 'libnvinfer_lean.so.*')}",
+    )  # fmt: skip
+    cmake("--build", tmp_path)
+    assert all((tmp_path / name).exists() for name in ("run_tensorrt", "run_c_library"))
+
+    fused, image = nmsfuse.attach(SAMPLE, target="plugin"), Image.open(SAMPLE_IMAGE)
+    fused_feeds(image, inputs_of(fused.proto), fused.record)[0]["images"].tofile(tmp_path / "input")
+    text = output_of(
+        tmp_path / "run_onnxruntime",
+        fused_sample,
+        nmsfuse.library_path("onnxruntime"),
+        tmp_path / "input",
+    )
+    expected, rows = toys.run(fused, image), np.loadtxt(text.splitlines())
+    assert len(rows) == expected["num_dets"].item() > 5
+    np.testing.assert_allclose(rows[:, 2:], expected["det_boxes"][0, : len(rows)], atol=0.06)

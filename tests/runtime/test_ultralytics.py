@@ -1,0 +1,140 @@
+"""Stock exports of untrained Ultralytics models, made and read back in their own environment."""
+
+import json
+import os
+import shutil
+import subprocess
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import nmsfuse
+from nmsfuse import NMS
+from nmsfuse.backends.engines import open_engine
+from nmsfuse.graph.model import Model
+from tests.support import toys
+from tests.support.paths import SAMPLE_IMAGE, built
+from tests.support.tensorrt_rtx import assert_builds
+
+pytestmark = pytest.mark.xdist_group("shares exports")
+
+# The configuration, the options of its export, and the head and task that it has.
+EXPORTS = {
+    "detect": ("yolov8n", {}, "yolov8", "detect"),
+    "dynamic": ("yolo11n-seg", {"dynamic": True}, "yolov8", "segment"),
+    "half": ("yolo11n", {"half": True}, "yolov8", "detect"),
+    "batch 4": ("yolo11n-pose", {"batch": 4}, "yolov8", "pose"),
+    "segment": ("yolo26n-seg", {}, "yolov8", "segment"),
+    "pose": ("yolo26n-pose", {}, "yolov8", "pose"),
+    "obb": ("yolo11n-obb", {}, "yolov8", "obb"),
+    "obb 26": ("yolo26n-obb", {"half": True}, "yolov8", "obb"),
+    "nms-free": ("yolo26n", {"nms": False}, "rows", "detect"),
+}
+
+# Fresh weights give one constant everywhere. Statistics from an image make them vary, and a
+# large epsilon keeps the scores from saturating.
+EXPORT = f"""
+import pathlib, numpy, torch, ultralytics
+from PIL import Image
+pixels = numpy.array(Image.open({str(SAMPLE_IMAGE)!r}).resize((160, 160)))
+image = torch.tensor(pixels).permute(2, 0, 1) / 255
+for name, (config, options, _, _) in {EXPORTS!r}.items():
+    torch.manual_seed(0)
+    model = ultralytics.YOLO(config + ".yaml")
+    for layer in model.model.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.momentum, layer.eps = 1, 0.02
+    with torch.no_grad():
+        model.model.train()(torch.stack([image, image.flip(1), image.flip(2)]))
+    pathlib.Path(model.export(format="onnx", imgsz=160, **options)).rename(name + ".onnx")
+"""
+
+PREDICT = """
+import sys, numpy, ultralytics
+for path in sys.argv[2:]:
+    settings = {"imgsz": 1024 if "obb" in path else 640, "conf": 0.002, "max_det": 8, "rect": False}
+    [result] = ultralytics.YOLO(path).predict(sys.argv[1], **settings)
+    parts = [result.boxes or result.obb, result.keypoints, result.masks]
+    numpy.savez(path + ".npz", *(part.data.float().numpy() for part in parts if part is not None))
+"""
+
+
+def in_ultralytics(folder, script, *arguments):
+    environment = {
+        **os.environ,
+        "YOLO_OFFLINE": "true",
+        "YOLO_AUTOINSTALL": "false",
+        "YOLO_CONFIG_DIR": str(folder),
+    }
+    command = [built("ultralytics/bin/python"), "-c", script, *arguments]
+    result = subprocess.run(
+        command, cwd=folder, env=environment, capture_output=True, text=True, check=False
+    )
+    assert result.returncode == 0, result.stderr[-3000:]
+
+
+@pytest.fixture(scope="module")
+def stock(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stock")
+    in_ultralytics(folder, EXPORT)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [*((name, "plugin") for name in EXPORTS), ("half", "onnx"), ("batch 4", "onnx")],
+)
+def test_a_stock_export_needs_no_flag(stock, name, target):
+    fused = nmsfuse.attach(stock / f"{name}.onnx", NMS(score=0.002), target=target)
+    head = fused.record.head
+    assert (head.name, head.task) == EXPORTS[name][2:]
+    assert (fused.record.original.decoder is not None) == (head.name == "yolov8")
+    assert nmsfuse.verify(fused, SAMPLE_IMAGE).ok
+
+
+@pytest.mark.parametrize("target", ["onnx", "plugin"])
+def test_a_dynamic_model_has_max_det_rows_at_any_size(stock, target, tmp_path):
+    nms = NMS(score=0.002)
+    fused = nmsfuse.attach(stock / "dynamic.onnx", nms, target=target, masks=True, indices=True)
+    original = open_engine(Model.load(stock / "dynamic.onnx"))
+    for height, width in ((96, 96), (480, 640)):
+        images = np.random.default_rng(0).random((2, 3, height, width), np.float32)
+        outputs, head = toys.run(fused, images=images), original({"images": images})["output0"]
+        assert outputs["det_masks"].shape == (2, 300, height // 4, width // 4)
+        anchors = outputs["det_indices"][1, : outputs["num_dets"][1, 0]]
+        centers, sizes = head[1, :2, anchors], head[1, 2:4, anchors]
+        assert head[1, 4:84, anchors[0]].max() == pytest.approx(head[1, 4:84].max(), abs=1e-6)
+        np.testing.assert_allclose(
+            outputs["det_boxes"][1, : len(anchors)],
+            np.c_[centers - sizes / 2, centers + sizes / 2],
+            atol=1e-3,
+        )
+    assert_builds(fused, tmp_path, "--size", "96,160,480x640")
+
+
+@pytest.mark.parametrize(
+    ("name", "parts"), [("detect", 1), ("yolo26n_obb", 1), ("yolov8n_seg", 2), ("yolo11n_pose", 2)]
+)
+def test_a_packed_file_predicts_in_ultralytics_as_the_original_did(stock, real_data, name, parts):
+    """The first has a stock export's metadata, and the others trained weights."""
+    if name not in EXPORTS:
+        shutil.copy(real_data / "models" / f"{name}.onnx", stock)
+    nmsfuse.attach(
+        stock / f"{name}.onnx",
+        NMS(score=0.002, max_det=8),
+        stock / f"{name}-nms.onnx",
+        format="packed",
+    )
+    people = json.loads((real_data / "coco" / "person_keypoints.json").read_text())
+    [(crowded, _)] = Counter(label["image_id"] for label in people["annotations"]).most_common(1)
+    image = (
+        SAMPLE_IMAGE if name in EXPORTS else real_data / "coco" / "images" / f"{crowded:012}.jpg"
+    )
+    in_ultralytics(stock, PREDICT, image, f"{name}.onnx", f"{name}-nms.onnx")
+    original, packed = (
+        list(np.load(stock / f"{name}{end}.onnx.npz").values()) for end in ("", "-nms")
+    )
+    assert (len(original), len(original[0])) == (parts, 8)
+    for expected, got in zip(original, packed, strict=True):
+        np.testing.assert_allclose(got, expected, atol=1e-2)
