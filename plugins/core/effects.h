@@ -13,24 +13,13 @@ namespace nmsfuse {
 template <class Shape>
 constexpr bool kIsUpright = std::is_same_v<Shape, Box>;
 
-// Up to this overlap, a box with this threshold decays nothing.
-NMSFUSE_INLINE float spared_overlap(const Recipe& recipe, float threshold) {
-  return recipe.decay == Decay::kLinear || recipe.adaptive ? threshold : 0;
-}
-
-// Takes vectors of overlaps too.
-template <class Real>
-NMSFUSE_INLINE Real decay_curve(const Recipe& recipe, Real u) {
-  if (recipe.decay == Decay::kLinear) return 1.0f - u;
-  return falling_exp(ratio<Real>(-(u * u), recipe.sigma));
-}
-
 // What `by` multiplies the score of a box by, at overlap `u`.
 template <class Shape>
 NMSFUSE_INLINE float decay_factor(const Recipe& recipe, const Candidate<Shape>& by,
                                   [[maybe_unused]] const Shape& shape, float u) {
-  if (u <= spared_overlap(recipe, by.threshold)) return 1;
-  const float factor = decay_curve(recipe, u);
+  const bool linear = recipe.decay == Decay::kLinear;
+  if (u <= (linear || recipe.adaptive ? by.threshold : 0)) return 1;
+  const float factor = linear ? 1 - u : falling_exp(-(u * u) / recipe.sigma);
   if constexpr (kIsUpright<Shape>) {
     if (recipe.penalty == Penalty::kDistance) {
       return lesser(factor + greater(distance_term(recipe, by.shape, shape), 0.0f), 1.0f);

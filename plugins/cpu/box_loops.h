@@ -1,7 +1,7 @@
 // Vector loops over boxes. Only for simd_loops.cpp; simd.h says what each does.
 #pragma once
 
-#include "core/effects.h"
+#include "core/overlap.h"
 #include "cpu/score_loops.h"
 #include "cpu/simd.h"
 
@@ -88,25 +88,6 @@ NMSFUSE_FLATTEN uint32_t overlapping(const BoxBlock& block, const Box& box, floa
     const Floats value = share(kPlain, sides.x * sides.y, area(kPlain, a), area(kPlain, b));
     return (sides.x > 0.0f) & (value > limit);
   });
-}
-
-NMSFUSE_FLATTEN int decay(Recipe recipe, const Box& box, float threshold, LiveBoxes& live) {
-  const Upright<Floats> a{box.x1, box.y1, box.x2, box.y2};
-  const float spared = spared_overlap(recipe, threshold);
-  const int lanes = (live.count + kLanes - 1) / kLanes * kLanes;
-  for (int i = 0; i < lanes; i += kLanes) {
-    const Upright<Floats> b = boxes_at(live.blocks[i / kFanOut], i % kFanOut);
-    const Point<Floats> sides = shared_sides(recipe, a, b);
-    Floats scores = load(live.scores + i);
-    const auto meets = (sides.x > 0.0f) & (sides.y > 0.0f) & (scores > 0.0f);
-    if (xsimd::any(meets)) {
-      const Floats u = share(recipe, sides.x * sides.y, area(recipe, a), area(recipe, b));
-      scores = xsimd::select(meets & (u > spared), scores * decay_curve(recipe, u), scores);
-      scores = xsimd::select(scores > load(live.floors + i), scores, Floats(0.0f));
-      scores.store_unaligned(live.scores + i);
-    }
-  }
-  return best_of_row(live.scores, lanes, 0);
 }
 
 uint32_t at_least(const float* scores, float least) {

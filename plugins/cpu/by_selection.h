@@ -5,7 +5,6 @@
 #include <algorithm>
 
 #include "cpu/candidates.h"
-#include "cpu/decay_in_vectors.h"
 
 namespace nmsfuse::cpu {
 
@@ -13,13 +12,10 @@ template <class Shape>
 class BySelection {
  public:
   // `shelf` is empty. Returns the number of detections written.
-  int run(const Image& image, const Simd& simd, const CandidateStream& all, Shelf<Shape>& shelf) {
+  int run(const Image& image, const CandidateStream& all, Shelf<Shape>& shelf) {
+    select(image, all, shelf);
     if constexpr (kIsUpright<Shape>) {
-      const auto report = [&](const Candidate<Box>& selected) { keep(image, selected, shelf); };
-      if (!in_vectors_.try_select(image, simd, all, report)) select(image, all, shelf);
       if (image.recipe.vote == Vote::kVariance) vote(image, all, shelf);
-    } else {
-      select(image, all, shelf);
     }
     return shelf.size();
   }
@@ -32,11 +28,6 @@ class BySelection {
 
     bool operator<(const Waiting& other) const { return standing < other.standing; }
   };
-
-  static void keep(const Image& image, const Candidate<Shape>& selected, Shelf<Shape>& shelf) {
-    image.write(shelf.size(), id_of(selected.key), selected.score, selected.shape);
-    shelf.add(selected);
-  }
 
   void select(const Image& image, CandidateStream stream, Shelf<Shape>& shelf) {
     queue_.clear();
@@ -66,7 +57,8 @@ class BySelection {
       if (standing(image, candidate) != front.standing) {
         enqueue(front.position, shelf.size());
       } else {
-        keep(image, candidate, shelf);
+        image.write(shelf.size(), id_of(candidate.key), candidate.score, candidate.shape);
+        shelf.add(candidate);
       }
     }
   }
@@ -106,7 +98,6 @@ class BySelection {
     }
   }
 
-  DecayInVectors in_vectors_;
   std::vector<Waiting> queue_;
   std::vector<Candidate<Shape>> pool_;
   std::vector<int> near_;

@@ -15,8 +15,6 @@ class CandidateStream {
   CandidateStream(const Image& image, RankedKeys& keys)
       : image_(image), keys_(keys), left_(image.recipe.top_k ? image.recipe.top_k : kMaxScores) {}
 
-  const RankedKeys& keys() const { return keys_; }
-
   // Saves the sort, where the order of the rest does not matter.
   void allow_any_order() { in_order_ = image_.recipe.top_k != 0; }
 

@@ -35,7 +35,7 @@ int suppress(const Image& image, const Simd& simd) {
       return scratch->relocation.run(image, simd, stream, shelf);
   }
   if (recipe.suppressors == Suppressors::kSelected) {
-    return scratch->by_selection.run(image, simd, stream, shelf);
+    return scratch->by_selection.run(image, stream, shelf);
   }
   return scratch->in_rank_order.run(image, stream, shelf);
 }

@@ -6,7 +6,6 @@
 #include "core/reach.h"
 #include "cpu/box_block.h"
 #include "cpu/grid.h"
-#include "cpu/live_boxes.h"
 
 namespace nmsfuse::cpu {
 
@@ -57,10 +56,6 @@ struct Simd {
 
   // A bit for each box whose IoU with `box` is above `limit`.
   uint32_t (*overlapping)(const BoxBlock& block, const Box& box, float limit);
-
-  // Decays the scores by a selected box, for any overlap but DIoU. Returns the first position of
-  // the best one, or -1 if none is live.
-  int (*decay)(Recipe recipe, const Box& box, float threshold, LiveBoxes& live);
 
   // These two read one block's scores.
   uint32_t (*at_least)(const float* scores, float least);

@@ -17,7 +17,6 @@ const Simd NMSFUSE_SIMD = {Floats::arch_type::name(),
                            locate,
                            pack,
                            overlapping,
-                           decay,
                            at_least,
                            best_lane};
 

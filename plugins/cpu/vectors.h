@@ -3,7 +3,7 @@
 
 #include <xsimd/xsimd.hpp>
 
-#include "core/exponential.h"
+#include "core/portable.h"
 
 // For a function whose lambdas GCC would otherwise leave as calls.
 #ifdef __GNUC__
@@ -39,11 +39,6 @@ NMSFUSE_INLINE Floats ratio(Floats part, Floats whole) {
   const Floats quotient = part / whole;
 #endif
   return xsimd::select(whole > 0.0f, quotient, Floats(0.0f));
-}
-
-template <>
-NMSFUSE_INLINE Floats low_bits_as_exponent(Floats value) {
-  return xsimd::bitwise_cast<float>(xsimd::bitwise_cast<int32_t>(value) << 23);
 }
 
 }  // namespace nmsfuse

@@ -48,7 +48,7 @@ class Case {
 
   void choose_method() {
     if (one_in(5)) {
-      // Soft-NMS has a vector loop of its own, which chance would seldom reach.
+      // Independent choices would seldom add up to plain Soft-NMS.
       attributes = {{"suppressors", std::string("selected")}, {"decay", std::string("gaussian")}};
     } else {
       maybe("suppressors", {"better", "selected"});

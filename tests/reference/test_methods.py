@@ -134,7 +134,7 @@ def test_both_ways_of_selecting_run_in_two_engines_and_build(variant, tmp_path):
     ids=str,
 )
 def test_soft_gives_the_same_bits_for_any_max_det(given, seed):
-    """The CPU decays by vectors at the larger one, and a pair at a time at the smaller."""
+    """The CPU decays scores lazily, so stopping early skips work that must not matter."""
     recipe = Settings(**{"method": "soft", "score": 0.05, "max_det": 300, **given}).recipe(3)
     layout, tensors = Layout.plain(3, recipe.predictions), hard_scene(recipe, seed, 400)
     many = implementations.on_cpu(recipe, layout)(tensors)
@@ -155,8 +155,8 @@ def test_a_score_that_decays_into_a_tie_yields_to_the_lower_anchor(name, top_k):
     assert (found.indices.tolist(), found.scores.tolist()) == ([1, 0, 2], [1, 0.375, 0.1875])
 
 
-@pytest.mark.parametrize("size", [1023, 1024, 1025])
-def test_soft_around_the_largest_group_that_is_decayed_by_vectors(size):
+def test_soft_on_a_dense_cluster_with_tied_scores():
+    size = 1024
     recipe, layout = Settings("soft", score=0.01).recipe(1), Layout.plain(1)
     rng = np.random.default_rng(size)
     boxes = [square(*corner) for corner in rng.integers(0, 50, (size, 2))]
@@ -167,13 +167,11 @@ def test_soft_around_the_largest_group_that_is_decayed_by_vectors(size):
 
 
 @pytest.mark.parametrize("top_k", [None, 450])
-@pytest.mark.parametrize("sparse_class", [0, 1])
-def test_soft_with_a_crowded_class_and_a_sparse_one(sparse_class, top_k):
-    """The CPU begins by vectors, and starts again by pairs when it meets the sparse class."""
+def test_soft_with_a_dense_class_and_a_sparse_one(top_k):
     recipe, layout = Settings("soft", score=0.01, top_k=top_k).recipe(2), Layout.plain(2)
     rng = np.random.default_rng(0)
     corners = np.r_[rng.uniform(0, 1000, (400, 2)), rng.uniform(0, 30, (100, 2))]
-    classes = np.repeat([sparse_class, 1 - sparse_class], [400, 100])
+    classes = np.repeat([0, 1], [400, 100])
     scores = np.eye(2)[classes] * rng.uniform(0.1, 1, (500, 1))
     tensors = one_image([square(*corner) for corner in corners], scores)
     found = implementations.on_cpu(recipe, layout)(tensors)
