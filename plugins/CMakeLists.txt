@@ -29,8 +29,8 @@ function(add_simd_loops name)
 endfunction()
 
 if(XSIMD_INCLUDE_DIR)
-  add_library(nmsfuse_cpu STATIC cpu/forest.cpp cpu/list_nms.cpp cpu/nms.cpp cpu/ranked_keys.cpp
-    cpu/scan.cpp cpu/simd_choice.cpp cpu/tiling.cpp)
+  add_library(nmsfuse_cpu STATIC cpu/class_rtrees.cpp cpu/nms.cpp cpu/ranked_keys.cpp cpu/scan.cpp
+    cpu/simd_choice.cpp cpu/list/nms.cpp cpu/list/tiling.cpp)
   target_link_libraries(nmsfuse_cpu PUBLIC nmsfuse_core)
   target_include_directories(nmsfuse_cpu SYSTEM PRIVATE "${XSIMD_INCLUDE_DIR}")
   add_simd_loops(baseline)

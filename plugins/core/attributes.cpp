@@ -10,7 +10,7 @@ namespace {
 using Names = std::initializer_list<const char*>;
 constexpr int kMaxInputs = 64;
 
-// The one list of attributes: each name, its place in the node, and what it may hold.
+// The only list of attributes. It gives each one's name, its member of the node and its range.
 template <class Visitor>
 void visit_attributes(Node& node, Visitor& visit) {
   Recipe& recipe = node.recipe;
@@ -151,16 +151,16 @@ void check_parts(const Recipe& recipe) {
     if (!holds) refuse("attributes do not fit together: ", rule);
   };
   const Overlap overlap = recipe.overlap;
-  const bool upright = recipe.geometry == Geometry::kBox;
+  const bool axis_aligned = recipe.geometry == Geometry::kBox;
   const bool selected = recipe.suppressors == Suppressors::kSelected;
   const bool kept = recipe.suppressors == Suppressors::kKept;
   const bool weighted = recipe.vote == Vote::kWeighted || recipe.vote == Vote::kWeightedFirst;
   require((overlap == Overlap::kBev || overlap == Overlap::kVolume) ==
               (recipe.geometry == Geometry::kBox3d),
           "overlaps bev and volume go with geometry box3d");
-  require(overlap != Overlap::kProbiou || !upright, "overlap probiou needs geometry rotated");
-  require(upright || (overlap != Overlap::kDiou && recipe.vote == Vote::kNone &&
-                      recipe.penalty != Penalty::kDistance && !recipe.plus_one),
+  require(overlap != Overlap::kProbiou || !axis_aligned, "overlap probiou needs geometry rotated");
+  require(axis_aligned || (overlap != Overlap::kDiou && recipe.vote == Vote::kNone &&
+                           recipe.penalty != Penalty::kDistance && !recipe.plus_one),
           "diou, votes, the distance penalty and plus_one need geometry box");
   require(recipe.penalty == Penalty::kProduct || (recipe.decays() && !selected),
           "a penalty needs a decay, and suppressors kept or better");

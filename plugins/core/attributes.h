@@ -1,4 +1,4 @@
-// The node's attributes, as every adapter hands them over.
+// The node's attributes, in the form that every engine adapter converts them to.
 #pragma once
 
 #include <map>

@@ -12,7 +12,7 @@ static std::ostream& operator<<(std::ostream& out, const Tensor& tensor) {
 
 namespace {
 
-// Far above any real tensor, and low enough that no offset overflows.
+// This is far above the size of any real tensor, and low enough that no offset overflows.
 constexpr int64_t kMaxElements = int64_t{1} << 48;
 
 int64_t elements(const Tensor& tensor, int first_axis, int end_axis) {
@@ -21,7 +21,7 @@ int64_t elements(const Tensor& tensor, int first_axis, int end_axis) {
   return product;
 }
 
-// The stride of several axes read as one.
+// Returns the stride of several axes when they are flattened into one.
 int64_t joint_stride(const Tensor& tensor, int first_axis, int end_axis) {
   int64_t stride = 1, size = 1;
   for (int axis = end_axis - 1; axis >= first_axis; --axis) {
@@ -53,7 +53,7 @@ class Binder {
     return tensor;
   }
 
-  // `exact`: the tensor holds nothing but these channels.
+  // With `exact`, the tensor may hold no other channels.
   View view(const char* role, const Field& field, int64_t batch, int64_t anchors, int64_t channels,
             bool exact = false) const {
     const Tensor& tensor = floats(role, field.input, 2);
@@ -78,7 +78,7 @@ class Binder {
     const int64_t inner = joint_stride(tensor, split, tensor.rank);
     View view{nullptr, tensor.strides[0], first ? inner : outer, first ? outer : inner,
               tensor.type == ElementType::kFloat16};
-    // A builder asks for sizes with no data at hand.
+    // An engine builder asks for the workspace size before there is any data.
     if (tensor.data) {
       const int64_t offset = field.start * view.channel_stride * (view.is_half ? 2 : 4);
       view.data = static_cast<const char*>(tensor.data) + offset;
@@ -151,7 +151,7 @@ Tensor::Tensor(const void* values, ElementType element, int64_t axes, const int6
     }
     shape[axis] = sizes[axis];
     strides[axis] = steps ? steps[axis] : size;
-    size *= greater<int64_t>(sizes[axis], 1);
+    size *= max<int64_t>(sizes[axis], 1);
   }
 }
 

@@ -1,7 +1,8 @@
-// From a head's raw values to one box. `decode` returns false if either is not finite.
+// Decodes one box from raw head outputs. `decode` returns false if a raw value or the box is not
+// finite.
 #pragma once
 
-#include "core/bins.h"
+#include "core/dfl.h"
 #include "core/job.h"
 #include "core/shapes.h"
 
@@ -38,7 +39,7 @@ class BoxDecoder {
   }
 
  private:
-  // A box's two raw values on one axis, with the prior's three.
+  // A box's two raw values along one axis, and the prior's origin, step and size along it.
   struct Axis {
     float a, b, origin, step, unit;
   };
@@ -59,8 +60,8 @@ class BoxDecoder {
     const View& view = level_.boxes;
     const int64_t stride = view.channel_stride;
     return view.is_half
-               ? expected_bins(view.address<Half>(image_, anchor, first_channel_), stride, bins)
-               : expected_bins(view.address<float>(image_, anchor, first_channel_), stride, bins);
+               ? decode_dfl(view.address<Half>(image_, anchor, first_channel_), stride, bins)
+               : decode_dfl(view.address<float>(image_, anchor, first_channel_), stride, bins);
   }
 
   NMSFUSE_INLINE Axis axis(const Sides& values, int xy) const {

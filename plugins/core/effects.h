@@ -1,4 +1,4 @@
-// What overlapping does to a score or to a box.
+// The effects of an overlap: suppression, score decay and box voting.
 #pragma once
 
 #include <climits>
@@ -11,74 +11,75 @@
 namespace nmsfuse {
 
 template <class Shape>
-constexpr bool kIsUpright = std::is_same_v<Shape, Box>;
+constexpr bool kIsAxisAligned = std::is_same_v<Shape, Box>;
 
-// What `by` multiplies the score of a box by, at overlap `u`.
+// Returns the factor by which the suppressor `by` decays the score of a box at overlap `u`.
 template <class Shape>
 NMSFUSE_INLINE float decay_factor(const Recipe& recipe, const Candidate<Shape>& by,
                                   [[maybe_unused]] const Shape& shape, float u) {
   const bool linear = recipe.decay == Decay::kLinear;
   if (u <= (linear || recipe.adaptive ? by.threshold : 0)) return 1;
-  const float factor = linear ? 1 - u : falling_exp(-(u * u) / recipe.sigma);
-  if constexpr (kIsUpright<Shape>) {
+  const float factor = linear ? 1 - u : exp_nonpositive(-(u * u) / recipe.sigma);
+  if constexpr (kIsAxisAligned<Shape>) {
     if (recipe.penalty == Penalty::kDistance) {
-      return lesser(factor + greater(distance_term(recipe, by.shape, shape), 0.0f), 1.0f);
+      return min(factor + max(distance_term(recipe, by.shape, shape), 0.0f), 1.0f);
     }
   }
   return factor;
 }
 
-// Matrix NMS's decay, which forgives as much as the suppressor is overlapped itself.
-NMSFUSE_INLINE float matrix_factor(const Recipe& recipe, float own_worst, float u) {
-  if (u <= own_worst) return 1;
-  if (recipe.decay == Decay::kLinear) return (1 - u) / (1 - own_worst);
-  return expf((own_worst * own_worst - u * u) / recipe.sigma);
+// Matrix NMS weakens the decay by the suppressor's own largest overlap with a better box.
+NMSFUSE_INLINE float matrix_factor(const Recipe& recipe, float own_max_overlap, float u) {
+  if (u <= own_max_overlap) return 1;
+  if (recipe.decay == Decay::kLinear) return (1 - u) / (1 - own_max_overlap);
+  return expf((own_max_overlap * own_max_overlap - u * u) / recipe.sigma);
 }
 
-// What the suppressors that rank above a candidate do to it, gathered in any order.
-struct Verdict {
-  int first = INT_MAX;  // the slot of the best one that suppresses it
+// The combined effect of better boxes on one candidate. They may be added in any order.
+struct SuppressionState {
+  int first = INT_MAX;  // the slot of the best box that suppresses the candidate
   float factor = 1;
-  float worst = 0;
+  float max_overlap = 0;
 
   NMSFUSE_INLINE bool suppressed() const { return first != INT_MAX; }
 
   template <class Shape>
   NMSFUSE_INLINE void add(const Recipe& recipe, const Candidate<Shape>& by, int slot,
                           const Shape& shape, float u) {
-    if (u > by.threshold) first = lesser(first, slot);
+    if (u > by.threshold) first = min(first, slot);
     if (recipe.penalty == Penalty::kMatrix) {
-      factor = lesser(factor, matrix_factor(recipe, by.worst, u));
-      worst = greater(worst, u);
+      factor = min(factor, matrix_factor(recipe, by.max_overlap, u));
+      max_overlap = max(max_overlap, u);
     } else if (recipe.decays()) {
       factor *= decay_factor(recipe, by, shape, u);
     }
   }
 };
 
-// Applies a selected box to a live one. Returns whether that stays live.
+// Decays or suppresses `other` by a selected box. Returns whether it can still be selected.
 template <class Shape>
-NMSFUSE_INLINE bool outlives(const Image& image, const Candidate<Shape>& selected,
+NMSFUSE_INLINE bool survives(const Image& image, const Candidate<Shape>& selected,
                              Candidate<Shape>& other, float u) {
   if (!image.recipe.decays()) return u <= selected.threshold;
   other.score *= decay_factor(image.recipe, selected, other.shape, u);
-  return other.score > image.floor_of(id_of(other.key));
+  return other.score > image.min_score_of(id_of(other.key));
 }
 
-// Where a live candidate stands for the next selection, or kNoKey if it cannot be selected.
+// Returns the key that orders the next selection, or kNoKey if the score has decayed too far.
 template <class Shape>
-NMSFUSE_INLINE Key standing(const Image& image, const Candidate<Shape>& candidate) {
+NMSFUSE_INLINE Key sort_key(const Image& image, const Candidate<Shape>& candidate) {
   if (!image.recipe.decays()) return candidate.key;
   const int id = id_of(candidate.key);
-  return candidate.score > image.floor_of(id) ? make_key(candidate.score, id) : kNoKey;
+  return candidate.score > image.min_score_of(id) ? make_key(candidate.score, id) : kNoKey;
 }
 
-// The votes for one box. It sums offsets, so that a box with no voters stays exactly in place.
-struct Ballot {
+// The box-voting sum of one box. It sums offsets, so a box with no voters stays exactly in place.
+struct VoteSum {
   float offsets[4] = {};
   float weights[4] = {};
 
-  // `score` is the voter's after any decay. `is_first`: no better box suppresses the voter.
+  // `score` is the voter's after any decay. `is_first` says that `owner` is the best box that
+  // suppresses the voter.
   NMSFUSE_INLINE void add(const Image& image, const Candidate<Box>& owner,
                           const Candidate<Box>& voter, float u, float score, bool is_first) {
     const Recipe& recipe = image.recipe;

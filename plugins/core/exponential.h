@@ -6,14 +6,14 @@
 namespace nmsfuse {
 
 // e^x for x <= 0, to two units in the last place.
-NMSFUSE_INLINE float falling_exp(float x) {
+NMSFUSE_INLINE float exp_nonpositive(float x) {
   constexpr float kLowest = -104;  // e to this rounds to zero
   constexpr double kLog2 = 0.6931471805599453;
   constexpr float kLog2Head = 0x1.62ep-1f, kLog2Tail = static_cast<float>(kLog2 - kLog2Head);
   // Adding it leaves the nearest integer in the low bits, as the exponent field of a power of two
   // that is 2^64 too large, and so never denormal.
   constexpr float kRounder = 0x1.8p23f + 127 + 64;
-  x = greater(x, kLowest);
+  x = max(x, kLowest);
   const float shifted = x * static_cast<float>(1 / kLog2) + kRounder, twos = shifted - kRounder;
   const float r = (x - twos * kLog2Head) - twos * kLog2Tail, r2 = r * r;
   const float series =

@@ -1,4 +1,4 @@
-// One image of a job: which scores are candidates, what a candidate is, and where results go.
+// One image of a job. It reads the image's candidates and writes its detections.
 #pragma once
 
 #include "core/decode.h"
@@ -8,12 +8,12 @@ namespace nmsfuse {
 
 template <class Shape>
 struct Candidate {
-  Key key;  // its rank, and its id: anchor * classes + class
+  Key key;  // holds its rank and its id, which is anchor * classes + class
   Shape shape;
   int group;
   float score;
-  float threshold;  // the overlap above which it suppresses
-  float worst;      // its largest overlap with a suppressor, for Matrix NMS
+  float threshold;    // the overlap above which it suppresses
+  float max_overlap;  // its largest overlap with a suppressor, for Matrix NMS
 };
 
 class Image {
@@ -35,14 +35,14 @@ class Image {
     return recipe.agnostic ? 0 : job.class_groups ? job.class_groups[label] : label;
   }
 
-  NMSFUSE_INLINE float score_limit(int label) const {
+  NMSFUSE_INLINE float score_threshold(int label) const {
     return job.class_scores && job.class_scores[label] >= 0 ? job.class_scores[label] : score_;
   }
 
   // A decayed score has to stay above this.
-  NMSFUSE_INLINE float floor_of(int id) const {
+  NMSFUSE_INLINE float min_score_of(int id) const {
     if (recipe.min_score >= 0) return recipe.min_score;
-    return job.class_scores ? score_limit(class_of(id)) : score_;
+    return job.class_scores ? score_threshold(class_of(id)) : score_;
   }
 
   NMSFUSE_INLINE float objectness(const Level& level, int anchor_in_level) const {
@@ -60,14 +60,7 @@ class Image {
   }
 
   NMSFUSE_INLINE bool ranks_logits() const { return ranks_logits_; }
-  NMSFUSE_INLINE float general_limit() const { return score_; }
-
-  // The key of a pair that is known to be a candidate, read again from the head.
-  NMSFUSE_INLINE Key key_of(int id) const {
-    const int anchor = anchor_of(id);
-    if (recipe.rank == Rank::kQuality) return make_key(job.quality.at(index, anchor), id);
-    return make_key(ranks_logits_ ? value_at(id) : score_at(id), id);
-  }
+  NMSFUSE_INLINE float general_threshold() const { return score_; }
 
   template <class Shape>
   NMSFUSE_INLINE bool decode(int id, Shape& shape) const {
@@ -84,11 +77,11 @@ class Image {
                       : ranks_logits_               ? sigmoid(value_of(key))
                                                     : value_of(key);
     candidate.threshold = iou;
-    candidate.worst = 0;
+    candidate.max_overlap = 0;
     bool finite = BoxDecoder(job, index, anchor, label).decode(candidate.shape);
     if (recipe.adaptive) {
       const float density = job.density.at(index, anchor);
-      candidate.threshold = greater(density, iou);
+      candidate.threshold = max(density, iou);
       finite = finite && is_finite(density);
     }
     if (recipe.vote == Vote::kVariance) {
@@ -100,7 +93,7 @@ class Image {
   }
 
   NMSFUSE_INLINE float variance(int id, int side) const {
-    return greater(job.variances.at(index, anchor_of(id), side), 1e-10f);
+    return max(job.variances.at(index, anchor_of(id), side), 1e-10f);
   }
 
   NMSFUSE_INLINE int64_t output_row(int row) const { return int64_t{index} * recipe.max_det + row; }
@@ -118,7 +111,7 @@ class Image {
     job.outputs.indices[output_row(row)] = anchor_of(id);
   }
 
-  // Writes the count and the spare rows. Each of `workers` takes its share.
+  // Writes the count and the padding rows. The rows are divided among `workers` threads.
   NMSFUSE_INLINE void finish(int count, int worker = 0, int workers = 1) const {
     const Outputs out = job.outputs;
     if (worker == 0) out.count[index] = count;
@@ -137,7 +130,7 @@ class Image {
 
  private:
   NMSFUSE_INLINE float threshold(const View& at_run_time, float fixed) const {
-    return at_run_time ? greater(0.0f, at_run_time.at(index, 0)) : fixed;
+    return at_run_time ? max(0.0f, at_run_time.at(index, 0)) : fixed;
   }
 
   NMSFUSE_INLINE float value_at(int id) const {

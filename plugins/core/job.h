@@ -23,7 +23,7 @@ struct View {
   }
 
   NMSFUSE_INLINE float at(int image, int anchor, int channel = 0) const {
-    return is_half ? widen(*address<Half>(image, anchor, channel))
+    return is_half ? to_real(*address<Half>(image, anchor, channel))
                    : *address<float>(image, anchor, channel);
   }
 };

@@ -9,7 +9,7 @@ namespace nmsfuse {
 using Key = unsigned long long;
 constexpr Key kNoKey = 0;
 
-// Unsigned integers in the order of the floats. Adding zero makes -0 equal to +0.
+// Maps floats to unsigned integers in the same order. Adding zero makes -0 equal to +0.
 NMSFUSE_INLINE uint32_t ordered_bits(float value) {
   const auto bits = bit_cast<uint32_t>(value + 0.0f);
   return bits ^ ((0u - (bits >> 31)) | 0x80000000u);

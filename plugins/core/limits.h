@@ -1,4 +1,4 @@
-// Sizes past which input is refused. nmsfuse.spec.limits has the same ones.
+// Larger input is refused. nmsfuse.spec.limits has the same limits.
 #pragma once
 
 #include <cstdint>

@@ -41,7 +41,8 @@ struct BoxList {
     return score(a) != score(b) ? score(a) > score(b) : a < b;
   }
 
-  // If not, it suppresses nothing either. Searching would meet each pair of a list's empty padding.
+  // A box that cannot be suppressed cannot suppress either. Skipping its search keeps a list that
+  // is padded with empty boxes from taking quadratic time.
   template <template <class> class Shape, class Real>
   NMSFUSE_INLINE bool can_be_suppressed(const Shape<Real>& shape) const {
     return has_area(shape) && static_cast<Real>(iou) < 1;

@@ -1,4 +1,4 @@
-// A checked set of attributes, which turns a call's tensors into a job.
+// A node is a validated set of attributes. It turns the tensors of one call into a job.
 #pragma once
 
 #include "core/attributes.h"
@@ -43,7 +43,7 @@ struct Node {
 
   Recipe recipe;
   Codec codec;
-  // With no attribute to say otherwise: boxes [B,N,4] and scores [B,N,C].
+  // By default input 0 is boxes [B,N,4] and input 1 is scores [B,N,C].
   std::vector<Field> boxes{{0}}, scores{{1}}, objectness;
   std::vector<Field> angles, labels, quality, density, variances;
   int priors_input = -1;

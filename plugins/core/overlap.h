@@ -10,46 +10,46 @@ struct Point {
   Real x, y;
 };
 
-// These three take vectors of numbers too.
+// The next three functions also run on SIMD vectors.
 template <class Real>
-NMSFUSE_INLINE Real share(const Recipe& recipe, Real shared, Real size_a, Real size_b) {
+NMSFUSE_INLINE Real overlap_ratio(const Recipe& recipe, Real shared, Real size_a, Real size_b) {
   const bool of_smaller = recipe.overlap == Overlap::kIos;
-  const Real whole = of_smaller ? lesser(size_a, size_b) : size_a + size_b - shared;
+  const Real whole = of_smaller ? nmsfuse::min(size_a, size_b) : size_a + size_b - shared;
   return clamped<Real>(ratio(shared, whole), 0, 1);
 }
 
 template <class Real>
-NMSFUSE_INLINE Real area(const Recipe& recipe, const Upright<Real>& box) {
+NMSFUSE_INLINE Real area(const Recipe& recipe, const AxisAligned<Real>& box) {
   const Real one(recipe.extra_pixel());
   return (box.x2 - box.x1 + one) * (box.y2 - box.y1 + one);
 }
 
 // The width and height that two boxes share. One is zero or less if they are apart.
 template <class Real>
-NMSFUSE_INLINE Point<Real> shared_sides(const Recipe& recipe, const Upright<Real>& a,
-                                        const Upright<Real>& b) {
+NMSFUSE_INLINE Point<Real> shared_sides(const Recipe& recipe, const AxisAligned<Real>& a,
+                                        const AxisAligned<Real>& b) {
   const Real one(recipe.extra_pixel());
-  return {lesser(a.x2, b.x2) - greater(a.x1, b.x1) + one,
-          lesser(a.y2, b.y2) - greater(a.y1, b.y1) + one};
+  return {nmsfuse::min(a.x2, b.x2) - nmsfuse::max(a.x1, b.x1) + one,
+          nmsfuse::min(a.y2, b.y2) - nmsfuse::max(a.y1, b.y1) + one};
 }
 
 template <class Real>
-NMSFUSE_INLINE Upright<Real> enclosing(const Upright<Real>& a, const Upright<Real>& b) {
-  return {lesser(a.x1, b.x1), lesser(a.y1, b.y1), greater(a.x2, b.x2), greater(a.y2, b.y2)};
+NMSFUSE_INLINE AxisAligned<Real> enclosing(const AxisAligned<Real>& a, const AxisAligned<Real>& b) {
+  return {min(a.x1, b.x1), min(a.y1, b.y1), max(a.x2, b.x2), max(a.y2, b.y2)};
 }
 
 // The squared distance between centres over the enclosing box's squared diagonal, to the beta.
 template <class Real>
-NMSFUSE_INLINE Real distance_term(const Recipe& recipe, const Upright<Real>& a,
-                                  const Upright<Real>& b) {
-  const Upright<Real> both = enclosing(a, b);
+NMSFUSE_INLINE Real distance_term(const Recipe& recipe, const AxisAligned<Real>& a,
+                                  const AxisAligned<Real>& b) {
+  const AxisAligned<Real> both = enclosing(a, b);
   const Real apart =
       square(((a.x1 + a.x2) - (b.x1 + b.x2)) / 2) + square(((a.y1 + a.y2) - (b.y1 + b.y2)) / 2);
   const Real diagonal = square(both.x2 - both.x1) + square(both.y2 - both.y1);
   return std::pow(ratio(apart, diagonal), Real{recipe.beta});
 }
 
-// R-NMS's distance: how far the corners are apart, in units of the enclosing box.
+// R-NMS's proximity is how far the corners are apart, in units of the enclosing box.
 NMSFUSE_INLINE float proximity(const Box& a, const Box& b) {
   const Box both = enclosing(a, b);
   return ratio(fabsf(a.x1 - b.x1) + fabsf(a.x2 - b.x2), both.x2 - both.x1) +
@@ -57,12 +57,13 @@ NMSFUSE_INLINE float proximity(const Box& a, const Box& b) {
 }
 
 template <class Real>
-NMSFUSE_INLINE Real overlap(const Recipe& recipe, const Upright<Real>& a, const Upright<Real>& b) {
+NMSFUSE_INLINE Real overlap(const Recipe& recipe, const AxisAligned<Real>& a,
+                            const AxisAligned<Real>& b) {
   const Point<Real> sides = shared_sides(recipe, a, b);
   if (sides.x <= 0 || sides.y <= 0) return 0;
-  const Real value = share(recipe, sides.x * sides.y, area(recipe, a), area(recipe, b));
+  const Real value = overlap_ratio(recipe, sides.x * sides.y, area(recipe, a), area(recipe, b));
   if (recipe.overlap != Overlap::kDiou) return value;
-  return greater<Real>(value - distance_term(recipe, a, b), 0);
+  return max<Real>(value - distance_term(recipe, a, b), 0);
 }
 
 // `b`'s centre, and the direction of its width, in `a`'s own axes.
@@ -84,14 +85,14 @@ NMSFUSE_INLINE Real clamped_sweep(Point<Real> from, Point<Real> to, Point<Real> 
   if (y_in == y_out) return 0;
   const Real slope = (to.x - from.x) / (to.y - from.y);
   const Real x_in = from.x + (y_in - from.y) * slope, x_out = to.x + (y_out - to.y) * slope;
-  const Real low = lesser(x_in, x_out), high = greater(x_in, x_out);
+  const Real low = min(x_in, x_out), high = max(x_in, x_out);
   const Real left = clamped<Real>(ratio(-half.x - low, high - low), 0, 1);
   const Real right = clamped<Real>(ratio(high - half.x, high - low), 0, 1);
   const Real middle = (clamped(low, -half.x, half.x) + clamped(high, -half.x, half.x)) / 2;
   return (y_out - y_in) * (half.x * (right - left) + (1 - left - right) * middle);
 }
 
-// By Green's theorem on `b`'s outline clamped into `a`, which needs no list of vertices.
+// Applies Green's theorem to `b`'s outline clamped into `a`, which needs no list of vertices.
 template <class Real>
 NMSFUSE_INLINE Real intersection(const Rotated<Real>& a, const Rotated<Real>& b) {
   const Point<Real> center = center_seen_from(a, b), heading = heading_seen_from(a, b);
@@ -131,23 +132,22 @@ NMSFUSE_INLINE Real probiou(const Rotated<Real>& a, const Rotated<Real>& b) {
                      square(b.width * in_b.y) + square(b.height * in_b.x);
   const Real distance = 3 * apart / determinant + std::log(determinant / (4 * area_a * area_b)) / 2;
   const Real epsilon = Real(1e-7);
-  const Real bounded = greater(lesser<Real>(distance, 100), epsilon);
-  return greater<Real>(1 - std::sqrt(epsilon - std::expm1(-bounded)), 0);
+  const Real bounded = max(min<Real>(distance, 100), epsilon);
+  return max<Real>(1 - std::sqrt(epsilon - std::expm1(-bounded)), 0);
 }
 
 template <class Real>
 NMSFUSE_INLINE Real overlap(const Recipe& recipe, const Rotated<Real>& a, const Rotated<Real>& b) {
   if (recipe.overlap == Overlap::kProbiou) return probiou(a, b);
   const Real area_a = a.width * a.height, area_b = b.width * b.height;
-  // The smaller box is the frame, so that rounding is small beside the area that they can share.
+  // Working in the smaller box's axes keeps rounding errors small relative to the intersection.
   const bool a_is_smaller = area_a <= area_b;
   const Rotated<Real> frame = a_is_smaller ? a : b, other = a_is_smaller ? b : a;
   const Real shared = intersection(frame, other);
-  if (recipe.overlap != Overlap::kVolume) return share(recipe, shared, area_a, area_b);
+  if (recipe.overlap != Overlap::kVolume) return overlap_ratio(recipe, shared, area_a, area_b);
   const Real rise = b.z - a.z;
-  const Real depth =
-      lesser(a.depth / 2, rise + b.depth / 2) - greater(-a.depth / 2, rise - b.depth / 2);
-  return share(recipe, shared * greater<Real>(depth, 0), area_a * a.depth, area_b * b.depth);
+  const Real depth = min(a.depth / 2, rise + b.depth / 2) - max(-a.depth / 2, rise - b.depth / 2);
+  return overlap_ratio(recipe, shared * max<Real>(depth, 0), area_a * a.depth, area_b * b.depth);
 }
 
 }  // namespace nmsfuse

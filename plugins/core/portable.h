@@ -24,21 +24,22 @@ NMSFUSE_INLINE To bit_cast(From from) {
   return to;
 }
 
-// Both return `b` where `a` is NaN.
+// Both return `b` if either is NaN. Code that also runs on SIMD vectors calls them as nmsfuse::min
+// and nmsfuse::max, or argument-dependent lookup would pick xsimd's, which treat NaN differently.
 template <class T>
-NMSFUSE_INLINE T lesser(T a, T b) {
+NMSFUSE_INLINE T min(T a, T b) {
   return a < b ? a : b;
 }
 
 template <class T>
-NMSFUSE_INLINE T greater(T a, T b) {
+NMSFUSE_INLINE T max(T a, T b) {
   return a > b ? a : b;
 }
 
 // NaN becomes `low`.
 template <class T>
 NMSFUSE_INLINE T clamped(T value, T low, T high) {
-  return lesser(greater(value, low), high);
+  return nmsfuse::min(nmsfuse::max(value, low), high);
 }
 
 template <class T>
@@ -66,15 +67,14 @@ struct Half {
   uint16_t bits;
 };
 
-NMSFUSE_INLINE float widen(float value) { return value; }
-
-NMSFUSE_INLINE float widen(Half half) {
+NMSFUSE_INLINE float half_to_float(Half half) {
 #ifdef __CUDA_ARCH__
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half.bits));
   return value;
 #else
-  // No branch, so that a loop over this vectorises; no denormal operand, which is slow or flushed.
+  // This has no branch, so that loops vectorise, and no denormal operand, which would be slow or
+  // flushed to zero.
   const uint32_t magnitude = half.bits & 0x7fffu;
   const uint32_t is_small = 0u - (magnitude < 0x0400u);
   const uint32_t is_special = 0u - (magnitude >= 0x7c00u);
@@ -84,5 +84,10 @@ NMSFUSE_INLINE float widen(Half half) {
   return bit_cast<float>(sign | (small & is_small) | (normal & ~is_small));
 #endif
 }
+
+// The value of a tensor's element, in the type that arithmetic on it uses.
+NMSFUSE_INLINE float to_real(Half value) { return half_to_float(value); }
+NMSFUSE_INLINE float to_real(float value) { return value; }
+NMSFUSE_INLINE double to_real(double value) { return value; }
 
 }  // namespace nmsfuse

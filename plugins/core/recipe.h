@@ -38,7 +38,7 @@ struct Recipe {
   float proximity = 0.5f;
   bool include_top = false;
 
-  // Minus zero is the zero that a compiler may leave out of a sum.
+  // A compiler may drop the addition of -0, but not that of +0.
   NMSFUSE_INLINE float extra_pixel() const { return plus_one ? 1 : -0.0f; }
 
   NMSFUSE_INLINE bool decays() const { return decay != Decay::kNone; }
@@ -46,7 +46,7 @@ struct Recipe {
   // Detections come out in the order in which their candidates are visited.
   NMSFUSE_INLINE bool keeps_order() const { return !decays() && rank == Rank::kScore; }
 
-  // One overlap above the threshold settles all that there is to know about a candidate.
+  // The first overlap above the threshold decides a candidate, so its search can stop there.
   NMSFUSE_INLINE bool only_removes() const { return keeps_order() && vote == Vote::kNone; }
 
   NMSFUSE_INLINE int box_width() const {

@@ -5,14 +5,14 @@
 
 namespace nmsfuse {
 
-// Corners in order.
+// The corners are ordered, so x1 <= x2 and y1 <= y2.
 template <class Real>
-struct Upright {
+struct AxisAligned {
   Real x1, y1, x2, y2;
 
   // These return false for a box that is not finite.
   NMSFUSE_INLINE bool assign(Real xa, Real ya, Real xb, Real yb) {
-    *this = {lesser(xa, xb), lesser(ya, yb), greater(xa, xb), greater(ya, yb)};
+    *this = {min(xa, xb), min(ya, yb), max(xa, xb), max(ya, yb)};
     return is_finite(xa) && is_finite(ya) && is_finite(xb) && is_finite(yb);
   }
 
@@ -26,7 +26,7 @@ struct Upright {
   }
 };
 
-// A rotated box, or a 3D box that stands on one.
+// A rotated box, or a 3D box with a rotated footprint.
 template <class Real>
 struct Rotated {
   Real x, y, width, height, angle, cosine, sine, z, depth;
@@ -58,7 +58,7 @@ struct Rotated {
 };
 
 template <class Real>
-NMSFUSE_INLINE bool has_area(const Upright<Real>& box) {
+NMSFUSE_INLINE bool has_area(const AxisAligned<Real>& box) {
   return box.x1 < box.x2 && box.y1 < box.y2;
 }
 
@@ -67,7 +67,7 @@ NMSFUSE_INLINE bool has_area(const Rotated<Real>& box) {
   return box.width > 0 && box.height > 0;
 }
 
-using Box = Upright<float>;
+using Box = AxisAligned<float>;
 using RotatedBox = Rotated<float>;
 
 }  // namespace nmsfuse

@@ -1,5 +1,5 @@
-// Soft-NMS and its kin. Scores only fall, so a candidate need not meet the boxes selected since
-// its last turn until it is in front again.
+// Soft-NMS and Softer-NMS. A candidate's score is decayed lazily, when it reaches the top of the
+// heap. That is exact because scores only fall, so a stale score is an upper bound.
 #pragma once
 
 #include <algorithm>
@@ -11,97 +11,97 @@ namespace nmsfuse::cpu {
 template <class Shape>
 class BySelection {
  public:
-  // `shelf` is empty. Returns the number of detections written.
-  int run(const Image& image, const CandidateStream& all, Shelf<Shape>& shelf) {
-    select(image, all, shelf);
-    if constexpr (kIsUpright<Shape>) {
-      if (image.recipe.vote == Vote::kVariance) vote(image, all, shelf);
+  // `selected` is empty. Returns the number of detections written.
+  int run(const Image& image, const CandidateStream& all, IndexedBoxes<Shape>& selected) {
+    select(image, all, selected);
+    if constexpr (kIsAxisAligned<Shape>) {
+      if (image.recipe.vote == Vote::kVariance) vote(image, all, selected);
     }
-    return shelf.size();
+    return selected.size();
   }
 
  private:
-  struct Waiting {
-    Key standing;
-    int met;  // how many of the selected boxes it has met
+  struct HeapEntry {
+    Key sort_key;
+    int applied;  // how many of the selected boxes its score accounts for
     int position;
 
-    bool operator<(const Waiting& other) const { return standing < other.standing; }
+    bool operator<(const HeapEntry& other) const { return sort_key < other.sort_key; }
   };
 
-  void select(const Image& image, CandidateStream stream, Shelf<Shape>& shelf) {
-    queue_.clear();
+  void select(const Image& image, CandidateStream stream, IndexedBoxes<Shape>& selected) {
+    heap_.clear();
     pool_.clear();
-    const auto enqueue = [&](int position, int met) {
-      const Key key = standing(image, pool_[position]);
+    const auto push = [&](int position, int applied) {
+      const Key key = sort_key(image, pool_[position]);
       if (key == kNoKey) return;
-      queue_.push_back({key, met, position});
-      std::push_heap(queue_.begin(), queue_.end());
+      heap_.push_back({key, applied, position});
+      std::push_heap(heap_.begin(), heap_.end());
     };
-    Candidate<Shape> fresh;
-    bool more = stream.next(fresh);
-    while (shelf.size() < image.recipe.max_det && (more || !queue_.empty())) {
-      if (more && (queue_.empty() || fresh.score >= pool_[queue_.front().position].score)) {
-        pool_.push_back(fresh);
-        if (meet(image, shelf, pool_.back(), 0, [](int, float) {})) {
-          enqueue(static_cast<int>(pool_.size()) - 1, shelf.size());
+    Candidate<Shape> unvisited;
+    bool more = stream.next(unvisited);
+    while (selected.size() < image.recipe.max_det && (more || !heap_.empty())) {
+      if (more && (heap_.empty() || unvisited.score >= pool_[heap_.front().position].score)) {
+        pool_.push_back(unvisited);
+        if (apply_selected(image, selected, pool_.back(), 0, [](int, float) {})) {
+          push(static_cast<int>(pool_.size()) - 1, selected.size());
         }
-        more = stream.next(fresh);
+        more = stream.next(unvisited);
         continue;
       }
-      std::pop_heap(queue_.begin(), queue_.end());
-      const Waiting front = queue_.back();
-      queue_.pop_back();
-      Candidate<Shape>& candidate = pool_[front.position];
-      if (!meet(image, shelf, candidate, front.met, [](int, float) {})) continue;
-      if (standing(image, candidate) != front.standing) {
-        enqueue(front.position, shelf.size());
+      std::pop_heap(heap_.begin(), heap_.end());
+      const HeapEntry top = heap_.back();
+      heap_.pop_back();
+      Candidate<Shape>& candidate = pool_[top.position];
+      if (!apply_selected(image, selected, candidate, top.applied, [](int, float) {})) continue;
+      if (sort_key(image, candidate) != top.sort_key) {
+        push(top.position, selected.size());
       } else {
-        image.write(shelf.size(), id_of(candidate.key), candidate.score, candidate.shape);
-        shelf.add(candidate);
+        image.write(selected.size(), id_of(candidate.key), candidate.score, candidate.shape);
+        selected.add(candidate);
       }
     }
   }
 
-  // Applies the selected boxes from slot `first` on, in their order, while the candidate is live.
-  // Calls `before(slot, overlap)` for each. Returns whether it is still live.
+  // Applies the selected boxes from slot `first` on, in order, and calls `before(slot, overlap)`
+  // ahead of each. Stops and returns false once the candidate can no longer be selected.
   template <class Before>
-  bool meet(const Image& image, Shelf<Shape>& shelf, Candidate<Shape>& candidate, int first,
-            Before before) {
-    if (first == shelf.size()) return true;
+  bool apply_selected(const Image& image, IndexedBoxes<Shape>& selected,
+                      Candidate<Shape>& candidate, int first, Before before) {
+    if (first == selected.size()) return true;
     near_.clear();
-    shelf.any_near(candidate, [&](int slot) {
+    selected.any_near(candidate, [&](int slot) {
       if (slot >= first) near_.push_back(slot);
       return false;
     });
     if (near_.size() > 1) std::sort(near_.begin(), near_.end());
     for (const int slot : near_) {
-      if (shelf[slot].key == candidate.key) return false;
-      const float u = overlap(image.recipe, shelf[slot].shape, candidate.shape);
+      if (selected[slot].key == candidate.key) return false;
+      const float u = overlap(image.recipe, selected[slot].shape, candidate.shape);
       before(slot, u);
-      if (!outlives(image, shelf[slot], candidate, u)) return false;
+      if (!survives(image, selected[slot], candidate, u)) return false;
     }
     return true;
   }
 
-  void vote(const Image& image, CandidateStream stream, Shelf<Box>& shelf) {
-    ballots_.assign(shelf.size(), {});
+  void vote(const Image& image, CandidateStream stream, IndexedBoxes<Box>& selected) {
+    vote_sums_.assign(selected.size(), {});
     stream.allow_any_order();
     for (Candidate<Box> voter; stream.next(voter);) {
-      if (standing(image, voter) == kNoKey) continue;
-      meet(image, shelf, voter, 0, [&](int slot, float u) {
-        ballots_[slot].add(image, shelf[slot], voter, u, voter.score, true);
+      if (sort_key(image, voter) == kNoKey) continue;
+      apply_selected(image, selected, voter, 0, [&](int slot, float u) {
+        vote_sums_[slot].add(image, selected[slot], voter, u, voter.score, true);
       });
     }
-    for (int slot = 0; slot < shelf.size(); ++slot) {
-      image.write_box(slot, ballots_[slot].result(image, shelf[slot], shelf[slot].score));
+    for (int slot = 0; slot < selected.size(); ++slot) {
+      image.write_box(slot, vote_sums_[slot].result(image, selected[slot], selected[slot].score));
     }
   }
 
-  std::vector<Waiting> queue_;
+  std::vector<HeapEntry> heap_;
   std::vector<Candidate<Shape>> pool_;
   std::vector<int> near_;
-  std::vector<Ballot> ballots_;
+  std::vector<VoteSum> vote_sums_;
 };
 
 }  // namespace nmsfuse::cpu

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "core/effects.h"
-#include "cpu/forest.h"
+#include "cpu/class_rtrees.h"
 #include "cpu/ranked_keys.h"
 
 namespace nmsfuse::cpu {
@@ -15,7 +15,7 @@ class CandidateStream {
   CandidateStream(const Image& image, RankedKeys& keys)
       : image_(image), keys_(keys), left_(image.recipe.top_k ? image.recipe.top_k : kMaxScores) {}
 
-  // Saves the sort, where the order of the rest does not matter.
+  // Skips sorting the remaining candidates, unless top_k needs their order.
   void allow_any_order() { in_order_ = image_.recipe.top_k != 0; }
 
   template <class Shape>
@@ -36,13 +36,13 @@ class CandidateStream {
   bool in_order_ = true;
 };
 
-// Candidates in numbered slots, found by where they lie.
+// Candidates in numbered slots, with a spatial index to find the neighbours of a box.
 template <class Shape>
-class Shelf {
+class IndexedBoxes {
  public:
-  void restart(const Image& image, const Simd& simd, const Reacher& reacher) {
-    reacher_ = reacher;
-    forest_.restart(simd, image.groups());
+  void restart(const Image& image, const Simd& simd, const BoxShrinker& shrinker) {
+    shrinker_ = shrinker;
+    trees_.restart(simd, image.groups());
     slots_.clear();
   }
 
@@ -50,14 +50,14 @@ class Shelf {
   Candidate<Shape>& operator[](int slot) { return slots_[slot]; }
 
   void add(const Candidate<Shape>& candidate) {
-    forest_.insert(candidate.group, reacher_(candidate.shape), size());
+    trees_.insert(candidate.group, shrinker_(candidate.shape), size());
     slots_.push_back(candidate);
   }
 
   // Calls `visit(slot)` for each possible neighbour, in no set order, until it returns true.
   template <class Visit>
   bool any_near(const Candidate<Shape>& candidate, Visit&& visit) const {
-    return forest_.any_touching(candidate.group, reacher_(candidate.shape), visit);
+    return trees_.any_touching(candidate.group, shrinker_(candidate.shape), visit);
   }
 
   bool suppresses(const Recipe& recipe, const Candidate<Shape>& candidate) const {
@@ -67,8 +67,8 @@ class Shelf {
   }
 
  private:
-  Reacher reacher_{Recipe{}, 0};
-  Forest forest_;
+  BoxShrinker shrinker_{Recipe{}, 0};
+  ClassRTrees trees_;
   std::vector<Candidate<Shape>> slots_;
 };
 

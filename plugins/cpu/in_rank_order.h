@@ -1,4 +1,4 @@
-// The methods whose ranking is fixed: each candidate is judged by the suppressors before it.
+// The methods whose ranking is fixed. Each candidate is compared with the suppressors above it.
 #pragma once
 
 #include <algorithm>
@@ -10,13 +10,13 @@ namespace nmsfuse::cpu {
 template <class Shape>
 class InRankOrder {
  public:
-  // `shelf` is empty. Returns the number of detections written.
-  int run(const Image& image, CandidateStream stream, Shelf<Shape>& shelf) {
-    if (image.recipe.only_removes()) return remove(image, stream, shelf);
-    ballots_.clear();
+  // `suppressors` is empty. Returns the number of detections written.
+  int run(const Image& image, CandidateStream stream, IndexedBoxes<Shape>& suppressors) {
+    if (image.recipe.only_removes()) return remove(image, stream, suppressors);
+    vote_sums_.clear();
     best_.clear();
-    judge_all(image, stream, shelf);
-    return write_best(image, shelf);
+    suppress_all(image, stream, suppressors);
+    return write_best(image, suppressors);
   }
 
  private:
@@ -27,23 +27,23 @@ class InRankOrder {
 
     bool operator<(const Result& other) const { return key > other.key; }
   };
-  struct Contact {
+  struct Neighbour {
     int slot;
     float overlap;
   };
 
-  static int remove(const Image& image, CandidateStream& stream, Shelf<Shape>& shelf) {
+  static int remove(const Image& image, CandidateStream& stream, IndexedBoxes<Shape>& suppressors) {
     const Recipe& recipe = image.recipe;
     int count = 0;
     for (Candidate<Shape> next; count < recipe.max_det && stream.next(next);) {
-      const bool kept = !shelf.suppresses(recipe, next);
+      const bool kept = !suppressors.suppresses(recipe, next);
       if (kept) image.write(count++, id_of(next.key), next.score, next.shape);
-      if (kept || recipe.suppressors == Suppressors::kBetter) shelf.add(next);
+      if (kept || recipe.suppressors == Suppressors::kBetter) suppressors.add(next);
     }
     return count;
   }
 
-  void judge_all(const Image& image, CandidateStream& stream, Shelf<Shape>& shelf) {
+  void suppress_all(const Image& image, CandidateStream& stream, IndexedBoxes<Shape>& suppressors) {
     const Recipe& recipe = image.recipe;
     const bool votes = recipe.vote != Vote::kNone;
     for (Candidate<Shape> next; stream.next(next);) {
@@ -51,50 +51,52 @@ class InRankOrder {
       const bool full = best_.size() == size_t(recipe.max_det);
       if (full && !votes && recipe.decays() && next.score < value_of(best_.front().key)) return;
 
-      const Verdict verdict = judge(recipe, shelf, next);
-      const float score = next.score * verdict.factor;
-      if (votes) cast_votes(image, shelf, next, score, verdict);
-      if (recipe.rank == Rank::kQuality && verdict.suppressed()) {
-        shelf[verdict.first].score = greater(shelf[verdict.first].score, score);
+      const SuppressionState state = suppress(recipe, suppressors, next);
+      const float score = next.score * state.factor;
+      if (votes) cast_votes(image, suppressors, next, score, state);
+      if (recipe.rank == Rank::kQuality && state.suppressed()) {
+        suppressors[state.first].score = max(suppressors[state.first].score, score);
       }
-      if (recipe.keeps_order() && shelf.size() == recipe.max_det) {
+      if (recipe.keeps_order() && suppressors.size() == recipe.max_det) {
         stream.allow_any_order();
         continue;
       }
-      const bool acts = !verdict.suppressed() || recipe.suppressors == Suppressors::kBetter;
-      if (recipe.decays() && score > image.floor_of(id_of(next.key))) {
-        offer(recipe, {make_key(score, id_of(next.key)), acts ? shelf.size() : -1, next.shape});
+      const bool suppresses = !state.suppressed() || recipe.suppressors == Suppressors::kBetter;
+      if (recipe.decays() && score > image.min_score_of(id_of(next.key))) {
+        add_result(recipe, {make_key(score, id_of(next.key)), suppresses ? suppressors.size() : -1,
+                            next.shape});
       }
-      if (!acts) continue;
-      next.worst = verdict.worst;
-      shelf.add(next);
-      if (votes) ballots_.emplace_back();
+      if (!suppresses) continue;
+      next.max_overlap = state.max_overlap;
+      suppressors.add(next);
+      if (votes) vote_sums_.emplace_back();
     }
   }
 
-  Verdict judge(const Recipe& recipe, Shelf<Shape>& shelf, const Candidate<Shape>& candidate) {
-    Verdict verdict;
-    contacts_.clear();
-    shelf.any_near(candidate, [&](int slot) {
-      const float u = overlap(recipe, shelf[slot].shape, candidate.shape);
-      verdict.add(recipe, shelf[slot], slot, candidate.shape, u);
-      if (recipe.vote != Vote::kNone) contacts_.push_back({slot, u});
+  SuppressionState suppress(const Recipe& recipe, IndexedBoxes<Shape>& suppressors,
+                            const Candidate<Shape>& candidate) {
+    SuppressionState state;
+    neighbours_.clear();
+    suppressors.any_near(candidate, [&](int slot) {
+      const float u = overlap(recipe, suppressors[slot].shape, candidate.shape);
+      state.add(recipe, suppressors[slot], slot, candidate.shape, u);
+      if (recipe.vote != Vote::kNone) neighbours_.push_back({slot, u});
       return false;
     });
-    return verdict;
+    return state;
   }
 
-  void cast_votes(const Image& image, Shelf<Shape>& shelf, const Candidate<Shape>& voter,
-                  float score, const Verdict& verdict) {
-    if constexpr (kIsUpright<Shape>) {
-      for (const auto& [slot, u] : contacts_) {
-        ballots_[slot].add(image, shelf[slot], voter, u, score, slot == verdict.first);
+  void cast_votes(const Image& image, IndexedBoxes<Shape>& suppressors,
+                  const Candidate<Shape>& voter, float score, const SuppressionState& state) {
+    if constexpr (kIsAxisAligned<Shape>) {
+      for (const auto& [slot, u] : neighbours_) {
+        vote_sums_[slot].add(image, suppressors[slot], voter, u, score, slot == state.first);
       }
     }
   }
 
-  // `best_` is a heap of at most max_det results, with the worst in front.
-  void offer(const Recipe& recipe, const Result& result) {
+  // `best_` is a heap of at most max_det results, with the worst on top.
+  void add_result(const Recipe& recipe, const Result& result) {
     if (best_.size() == size_t(recipe.max_det)) {
       if (result.key < best_.front().key) return;
       std::pop_heap(best_.begin(), best_.end());
@@ -104,19 +106,19 @@ class InRankOrder {
     std::push_heap(best_.begin(), best_.end());
   }
 
-  int write_best(const Image& image, Shelf<Shape>& shelf) {
+  int write_best(const Image& image, IndexedBoxes<Shape>& suppressors) {
     const Recipe& recipe = image.recipe;
-    for (int slot = 0; !recipe.decays() && slot < shelf.size(); ++slot) {
-      const Result kept{make_key(shelf[slot].score, id_of(shelf[slot].key)), slot,
-                        shelf[slot].shape};
-      recipe.keeps_order() ? best_.push_back(kept) : offer(recipe, kept);
+    for (int slot = 0; !recipe.decays() && slot < suppressors.size(); ++slot) {
+      const Result kept{make_key(suppressors[slot].score, id_of(suppressors[slot].key)), slot,
+                        suppressors[slot].shape};
+      recipe.keeps_order() ? best_.push_back(kept) : add_result(recipe, kept);
     }
     if (!recipe.keeps_order()) std::sort(best_.begin(), best_.end());
     int count = 0;
     for (auto& [key, slot, shape] : best_) {
-      if constexpr (kIsUpright<Shape>) {
+      if constexpr (kIsAxisAligned<Shape>) {
         if (recipe.vote != Vote::kNone && slot >= 0) {
-          shape = ballots_[slot].result(image, shelf[slot], value_of(key));
+          shape = vote_sums_[slot].result(image, suppressors[slot], value_of(key));
         }
       }
       image.write(count++, id_of(key), value_of(key), shape);
@@ -125,8 +127,8 @@ class InRankOrder {
   }
 
   std::vector<Result> best_;
-  std::vector<Ballot> ballots_;
-  std::vector<Contact> contacts_;
+  std::vector<VoteSum> vote_sums_;
+  std::vector<Neighbour> neighbours_;
 };
 
 }  // namespace nmsfuse::cpu

@@ -13,8 +13,8 @@ namespace {
 template <class Shape>
 struct Buffers {
   RankedKeys keys;
-  ScanRoom scan_room;
-  Shelf<Shape> shelf;
+  ScanBuffers scan_buffers;
+  IndexedBoxes<Shape> suppressors;
   InRankOrder<Shape> in_rank_order;
   BySelection<Shape> by_selection;
   Relocation relocation;
@@ -23,21 +23,21 @@ struct Buffers {
 };
 
 template <class Shape>
-int suppress(const Image& image, const Simd& simd) {
+int run_image(const Image& image, const Simd& simd) {
   const Recipe& recipe = image.recipe;
   Scratch<Buffers<Shape>> scratch;
-  scan(image, simd, scratch->keys.restart(), scratch->scan_room);
+  scan(image, simd, scratch->keys.restart(), scratch->scan_buffers);
   const CandidateStream stream(image, scratch->keys);
-  Shelf<Shape>& shelf = scratch->shelf;
-  shelf.restart(image, simd, Reacher(recipe, harmless_overlap(recipe, image.iou)));
-  if constexpr (kIsUpright<Shape>) {
+  IndexedBoxes<Shape>& suppressors = scratch->suppressors;
+  suppressors.restart(image, simd, BoxShrinker(recipe, no_effect_overlap(recipe, image.iou)));
+  if constexpr (kIsAxisAligned<Shape>) {
     if (recipe.vote == Vote::kRelocation)
-      return scratch->relocation.run(image, simd, stream, shelf);
+      return scratch->relocation.run(image, simd, stream, suppressors);
   }
   if (recipe.suppressors == Suppressors::kSelected) {
-    return scratch->by_selection.run(image, stream, shelf);
+    return scratch->by_selection.run(image, stream, suppressors);
   }
-  return scratch->in_rank_order.run(image, stream, shelf);
+  return scratch->in_rank_order.run(image, stream, suppressors);
 }
 
 }  // namespace
@@ -52,8 +52,8 @@ void check(const Job& job) {
 
 void run(const Job& job, int index, const Simd& simd) {
   const Image image(job, index);
-  const bool upright = job.recipe.geometry == Geometry::kBox;
-  image.finish(upright ? suppress<Box>(image, simd) : suppress<RotatedBox>(image, simd));
+  const bool axis_aligned = job.recipe.geometry == Geometry::kBox;
+  image.finish(axis_aligned ? run_image<Box>(image, simd) : run_image<RotatedBox>(image, simd));
 }
 
 }  // namespace nmsfuse::cpu

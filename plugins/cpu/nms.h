@@ -1,10 +1,7 @@
 // The CPU kernels. Any number of threads may call them at once.
 #pragma once
 
-#include <vector>
-
 #include "core/job.h"
-#include "core/list.h"
 #include "cpu/simd.h"
 
 namespace nmsfuse::cpu {
@@ -14,8 +11,5 @@ void check(const Job& job);
 
 // Writes every output row of one image of a checked job.
 void run(const Job& job, int image, const Simd& simd = best_simd());
-
-// Greedy NMS with no score threshold and no limit. Returns positions in the list, best first.
-std::vector<int64_t> keep(const BoxList& list, const Simd& simd = best_simd());
 
 }  // namespace nmsfuse::cpu

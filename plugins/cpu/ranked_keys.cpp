@@ -10,14 +10,14 @@ namespace {
 constexpr size_t kShortRun = 32;
 constexpr int kMostBucketBits = 11;
 
-// Quadratic, but with no branch to mispredict.
+// This insertion sort is quadratic, but has no branch to mispredict.
 void sort_short(Key* keys, size_t count) {
   for (size_t i = 1; i < count; ++i) {
     Key rising = keys[i];
     for (size_t j = i; j > 0; --j) {
       const Key above = keys[j - 1];
-      keys[j] = lesser(above, rising);
-      rising = greater(above, rising);
+      keys[j] = min(above, rising);
+      rising = max(above, rising);
     }
     keys[0] = rising;
   }
@@ -29,19 +29,19 @@ void RankedKeys::sort_more() {
   if (ends_.empty()) ends_.push_back(keys_.size());
   const size_t end = ends_.back();
   ends_.pop_back();
-  if (end - sorted_ > kShortRun) return spread(end);
+  if (end - sorted_ > kShortRun) return bucket_sort(end);
   sort_short(&keys_[sorted_], end - sorted_);
   sorted_ = end;
 }
 
 // Splits the first run into buckets of equal width. Keys differ, so each split makes progress.
-void RankedKeys::spread(size_t end) {
+void RankedKeys::bucket_sort(size_t end) {
   Key* const run = &keys_[sorted_];
   const size_t count = end - sorted_;
   Key low = run[0], high = run[0];
-  for (size_t i = 1; i < count; ++i) low = lesser(low, run[i]), high = greater(high, run[i]);
-  const int bits = lesser(highest_bit(count) + 1, kMostBucketBits);
-  const int shift = greater(highest_bit(high - low) + 1 - bits, 0);
+  for (size_t i = 1; i < count; ++i) low = min(low, run[i]), high = max(high, run[i]);
+  const int bits = min(highest_bit(count) + 1, kMostBucketBits);
+  const int shift = max(highest_bit(high - low) + 1 - bits, 0);
   const auto bucket_of = [=](Key key) { return static_cast<size_t>((high - key) >> shift); };
 
   uint32_t starts[(1 << kMostBucketBits) + 1];
@@ -50,7 +50,7 @@ void RankedKeys::spread(size_t end) {
   for (size_t i = 0; i < count; ++i) ++starts[bucket_of(run[i]) + 1];
   for (size_t b = 1; b <= buckets; ++b) starts[b] += starts[b - 1];
 
-  // Small neighbours share a run, which saves more calls than it adds comparisons.
+  // Small adjacent buckets share a run, which saves more calls than it adds comparisons.
   size_t top = ends_.size();
   ends_.resize(top + buckets + 1);
   ends_[top] = end;
@@ -62,9 +62,9 @@ void RankedKeys::spread(size_t end) {
   }
   ends_.resize(top + 1);
 
-  if (spare_.size() < count) spare_.resize(count);
-  for (size_t i = 0; i < count; ++i) spare_[starts[bucket_of(run[i])]++] = run[i];
-  std::copy_n(spare_.begin(), count, run);
+  if (scratch_.size() < count) scratch_.resize(count);
+  for (size_t i = 0; i < count; ++i) scratch_[starts[bucket_of(run[i])]++] = run[i];
+  std::copy_n(scratch_.begin(), count, run);
 }
 
 }  // namespace nmsfuse::cpu

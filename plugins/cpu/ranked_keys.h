@@ -1,4 +1,4 @@
-// Keys from the best down, sorted only as far as they are asked for.
+// Sorts keys lazily, best first, and only as far as they are read.
 #pragma once
 
 #include <vector>
@@ -24,15 +24,15 @@ class RankedKeys {
     return keys_[position];
   }
 
-  // Every position that was asked of `ranked` is in order; the others follow in any order.
+  // Positions that `ranked` has returned are in order. The others follow in any order.
   Key unranked(size_t position) const { return keys_[position]; }
 
  private:
   void sort_more();
-  void spread(size_t end);
+  void bucket_sort(size_t end);
 
-  std::vector<Key> keys_, spare_;
-  // Past `sorted_` lie runs, each better than the next. This is a stack of where they end.
+  std::vector<Key> keys_, scratch_;
+  // After `sorted_` come unsorted runs, each better than the next. This is a stack of their ends.
   std::vector<size_t> ends_;
   size_t sorted_ = 0;
 };

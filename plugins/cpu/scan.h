@@ -7,12 +7,12 @@
 
 namespace nmsfuse::cpu {
 
-struct ScanRoom {
+struct ScanBuffers {
   std::vector<float> values;
-  std::vector<uint8_t> is_open;
+  std::vector<uint8_t> is_initialized;
 };
 
 // Reads an image's scores once, in their own layout, and appends a key for each candidate.
-void scan(const Image& image, const Simd& simd, std::vector<Key>& keys, ScanRoom& room);
+void scan(const Image& image, const Simd& simd, std::vector<Key>& keys, ScanBuffers& buffers);
 
 }  // namespace nmsfuse::cpu

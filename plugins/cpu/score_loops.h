@@ -1,4 +1,4 @@
-// Vector loops over scores. Only for simd_loops.cpp; simd.h says what each does.
+// Vector loops over scores. Only simd_loops.cpp includes this, and simd.h documents each loop.
 #pragma once
 
 #include "cpu/bits.h"
@@ -12,36 +12,36 @@ static_assert(4 * kLanes <= Maxima::kPage);
 
 // Where `next` is NaN this is `best`, or on Arm NaN. So NaN never hides a larger value, provided
 // that the result is tested with `all(result <= limit)`.
-NMSFUSE_INLINE Floats raised(Floats best, Floats next) { return xsimd::max(best, next); }
+NMSFUSE_INLINE Floats running_max(Floats best, Floats next) { return xsimd::max(best, next); }
 
-NMSFUSE_INLINE bool none_of_four_above(const float* values, Floats floors) {
+NMSFUSE_INLINE bool none_of_four_above(const float* values, Floats thresholds) {
   // The processor's own prefetcher stops at the end of each page.
   for (int line = 0; line < 4 * kLanes; line += 16) prefetch(values + line, 1536);
-  const Floats first = raised(raised(floors, load(values)), load(values + kLanes));
+  const Floats first = running_max(running_max(thresholds, load(values)), load(values + kLanes));
   const Floats second =
-      raised(raised(floors, load(values + 2 * kLanes)), load(values + 3 * kLanes));
-  return xsimd::all(raised(first, second) <= floors);
+      running_max(running_max(thresholds, load(values + 2 * kLanes)), load(values + 3 * kLanes));
+  return xsimd::all(running_max(first, second) <= thresholds);
 }
 
-// Moves `i` on, four vectors at a time. Returns true at four that may hold a value above the
-// floor, and false when fewer than four are left.
-NMSFUSE_INLINE bool find_above(const float* values, int count, Floats floors, int& i) {
+// Advances `i` four vectors at a time. Returns true at four that may hold a value above the
+// threshold, and false when fewer than four are left.
+NMSFUSE_INLINE bool find_above(const float* values, int count, Floats thresholds, int& i) {
   const float *next = values + i, *const end = next + (count - i) / (4 * kLanes) * (4 * kLanes);
-  while (next != end && none_of_four_above(next, floors)) next += 4 * kLanes;
+  while (next != end && none_of_four_above(next, thresholds)) next += 4 * kLanes;
   i = static_cast<int>(next - values);
   return next != end;
 }
 
-// From 1 to kLanes. A vector that straddles two cache lines is slower to load.
+// Returns 1 to kLanes. A vector that straddles two cache lines is slower to load.
 NMSFUSE_INLINE int steps_to_alignment(const float* values) {
   return kLanes - static_cast<int>(reinterpret_cast<uintptr_t>(values) / sizeof(float) % kLanes);
 }
 
-int above(const float* values, int count, float floor, int* positions) {
-  const Floats floors(floor);
+int above(const float* values, int count, float threshold, int* positions) {
+  const Floats thresholds(threshold);
   int found = 0, i = 0;
   const auto bits_at = [&](int vector) {
-    return (load(values + i + vector * kLanes) > floors).mask() << vector * kLanes;
+    return (load(values + i + vector * kLanes) > thresholds).mask() << vector * kLanes;
   };
   const auto note = [&](uint64_t bits) {
     for (; bits; bits &= bits - 1) positions[found++] = i + lowest_bit(bits);
@@ -50,32 +50,32 @@ int above(const float* values, int count, float floor, int* positions) {
     note(bits_at(0) & first_lanes(steps_to_alignment(values)));
     i = steps_to_alignment(values);
   }
-  for (; find_above(values, count, floors, i); i += 4 * kLanes) {
+  for (; find_above(values, count, thresholds, i); i += 4 * kLanes) {
     note(bits_at(0) | bits_at(1) | bits_at(2) | bits_at(3));
   }
   for (; i + kLanes <= count; i += kLanes) note(bits_at(0));
   if (count >= kLanes) {
-    note((load(values + count - kLanes) > floors).mask() >> (kLanes - (count - i)));
+    note((load(values + count - kLanes) > thresholds).mask() >> (kLanes - (count - i)));
   } else {
-    for (; i < count; ++i) note(values[i] > floor);
+    for (; i < count; ++i) note(values[i] > threshold);
   }
   return found;
 }
 
-int clear_run(const float* values, int count, float floor) {
-  if (count < kLanes || xsimd::any(load(values) > floor)) return 0;
+int skip_below(const float* values, int count, float threshold) {
+  if (count < kLanes || xsimd::any(load(values) > threshold)) return 0;
   int i = steps_to_alignment(values);
-  find_above(values, count, Floats(floor), i);
+  find_above(values, count, Floats(threshold), i);
   return i;
 }
 
-int best_of_row(const float* values, int count, float floor) {
+int best_of_row(const float* values, int count, float threshold) {
   if (count >= kLanes) {
-    // The last vector overlaps the one before it, which a maximum does not mind.
-    const auto start = [&](int i) { return lesser(i, count - kLanes); };
-    Floats best(floor);
-    for (int i = 0; i < count; i += kLanes) best = raised(best, load(values + start(i)));
-    if (xsimd::all(best <= Floats(floor))) return -1;
+    // The last vector overlaps the one before it, which does not change a maximum.
+    const auto start = [&](int i) { return min(i, count - kLanes); };
+    Floats best(threshold);
+    for (int i = 0; i < count; i += kLanes) best = running_max(best, load(values + start(i)));
+    if (xsimd::all(best <= Floats(threshold))) return -1;
     if (xsimd::all(best <= Floats(FLT_MAX))) {
       const Floats top(xsimd::reduce_max(best));
       int position = 0;
@@ -89,24 +89,25 @@ int best_of_row(const float* values, int count, float floor) {
   }
   int position = -1;
   for (int i = 0; i < count; ++i) {
-    if (values[i] > floor && is_finite(values[i])) floor = values[i], position = i;
+    if (values[i] > threshold && is_finite(values[i])) threshold = values[i], position = i;
   }
   return position;
 }
 
-void raise_best(const float* values, int count, float floor, float label, const Maxima& maxima) {
-  const Floats floors(floor);
+void update_maxima(const float* values, int count, float threshold, float label,
+                   const Maxima& maxima) {
+  const Floats thresholds(threshold);
   float *const best = maxima.best, *const labels = maxima.labels;
-  const auto open = [=, is_open = maxima.is_open](int i) {
+  const auto initialize = [=, is_initialized = maxima.is_initialized](int i) {
     const int page = i / Maxima::kPage;
-    if (is_open[page]) return;
-    is_open[page] = true;
+    if (is_initialized[page]) return;
+    is_initialized[page] = true;
     for (int j = 0; j < Maxima::kPage; j += kLanes) {
-      floors.store_unaligned(best + page * Maxima::kPage + j);
+      thresholds.store_unaligned(best + page * Maxima::kPage + j);
     }
   };
-  const auto raise = [=](int first, int vectors) {
-    open(first), open(first + vectors * kLanes - 1);
+  const auto update = [=](int first, int vectors) {
+    initialize(first), initialize(first + vectors * kLanes - 1);
     for (int i = first; vectors > 0; --vectors, i += kLanes) {
       const Floats next = load(values + i), top = load(best + i);
       const auto wins = next > top;
@@ -115,23 +116,23 @@ void raise_best(const float* values, int count, float floor, float label, const 
     }
   };
   const auto try_at = [=](int i) {
-    if (xsimd::any(load(values + i) > floors)) raise(i, 1);
+    if (xsimd::any(load(values + i) > thresholds)) update(i, 1);
   };
   if (count < kLanes) {
-    open(0);
+    initialize(0);
     for (int i = 0; i < count; ++i) {
       if (values[i] > best[i]) best[i] = values[i], labels[i] = label;
     }
     return;
   }
-  // Raising twice changes nothing, so vectors may overlap, and all between the ends are aligned.
+  // Updating twice changes nothing, so the first and last vectors overlap the aligned ones between.
   try_at(0);
   int i = steps_to_alignment(values);
-  for (; find_above(values, count, floors, i); i += 4 * kLanes) raise(i, 4);
-  for (; i < count; i += kLanes) try_at(lesser(i, count - kLanes));
+  for (; find_above(values, count, thresholds, i); i += 4 * kLanes) update(i, 4);
+  for (; i < count; i += kLanes) try_at(min(i, count - kLanes));
 }
 
-void widen_all(const Half* halves, int count, float* values) {
+void halves_to_floats(const Half* halves, int count, float* values) {
   int i = 0;
 #if XSIMD_WITH_AVX2
   for (; i + 8 <= count; i += 8) {
@@ -139,7 +140,7 @@ void widen_all(const Half* halves, int count, float* values) {
     _mm256_storeu_ps(values + i, _mm256_cvtph_ps(eight));
   }
 #endif
-  for (; i < count; ++i) values[i] = widen(halves[i]);
+  for (; i < count; ++i) values[i] = half_to_float(halves[i]);
 }
 
 }  // namespace

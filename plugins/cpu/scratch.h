@@ -4,8 +4,8 @@
 
 namespace nmsfuse::cpu {
 
-// Lends the calling thread's own buffers, so that calls allocate nothing once they have grown.
-// After a very large job they are given back to the system.
+// Gives access to thread-local buffers, so that calls allocate nothing once those have grown. The
+// buffers are freed after a very large job.
 template <class Buffers>
 class Scratch {
  public:

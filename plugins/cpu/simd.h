@@ -1,60 +1,63 @@
-// The vector loops. Whatever decides a result is the core's own arithmetic.
+// The vector loops, as one table for each instruction set. They use the core's own formulas, so
+// every table gives the same results.
 #pragma once
 
 #include <cstdint>
 
-#include "core/reach.h"
+#include "core/shrunk_box.h"
 #include "cpu/box_block.h"
-#include "cpu/grid.h"
+#include "cpu/list/grid.h"
 
 namespace nmsfuse::cpu {
 
-// Each anchor's best score and its class. Few anchors have any, so they are set up by the page,
-// when a score first needs one.
+// Each anchor's best score and its class. Few anchors have a candidate, so a page of them is
+// initialised only when a score first needs it.
 struct Maxima {
   static constexpr int kPage = 64;
 
   float *best, *labels;
-  uint8_t* is_open;
+  uint8_t* is_initialized;
 
   Maxima from(int anchor) const {
-    return {best + anchor, labels + anchor, is_open + anchor / kPage};
+    return {best + anchor, labels + anchor, is_initialized + anchor / kPage};
   }
 };
 
 struct Simd {
   const char* name;
 
-  // Writes the positions of the values above `floor`, and returns how many there are.
-  int (*above)(const float* values, int count, float floor, int* positions);
+  // Writes the positions of the values above `threshold`, and returns how many there are.
+  int (*above)(const float* values, int count, float threshold, int* positions);
 
-  // A number of leading values that are not above `floor`: nearly all that there are.
-  int (*clear_run)(const float* values, int count, float floor);
+  // Returns how many leading values can be skipped because none is above `threshold`. It may stop a
+  // few vectors short of the first that is.
+  int (*skip_below)(const float* values, int count, float threshold);
 
-  // The first position of the largest finite value, or -1 if none is above `floor`.
-  int (*best_of_row)(const float* values, int count, float floor);
+  // The first position of the largest finite value, or -1 if none is above `threshold`.
+  int (*best_of_row)(const float* values, int count, float threshold);
 
-  // Where a value is above `floor` and its anchor's best, it and `label` are stored.
+  // Where a value is above `threshold` and its anchor's best, it and `label` are stored.
   // NaN never wins; infinity does.
-  void (*raise_best)(const float* values, int count, float floor, float label,
-                     const Maxima& maxima);
+  void (*update_maxima)(const float* values, int count, float threshold, float label,
+                        const Maxima& maxima);
 
-  void (*widen)(const Half* halves, int count, float* values);
+  void (*halves_to_floats)(const Half* halves, int count, float* values);
 
-  // A bit for each entry that touches `reach`.
-  uint32_t (*touching)(const BoxBlock& block, const Reach& reach);
+  // Returns a bit for each entry that touches `shrunk`.
+  uint32_t (*touching)(const BoxBlock& block, const ShrunkBox& shrunk);
 
-  // The one of the first `count` entries that `reach` would enlarge least.
-  int (*closest)(const BoxBlock& block, int count, const Reach& reach);
+  // Returns which of the first `count` entries `shrunk` would enlarge least.
+  int (*closest)(const BoxBlock& block, int count, const ShrunkBox& shrunk);
 
+  // The remaining loops serve only plain lists. This one finds each box's cell of the grid.
   void (*locate)(const Box* boxes, int count, const Grid& grid, uint16_t* cells);
 
-  // Turns memory that holds `count` boxes, one after another, into a block with corners in order.
-  // Returns a bit for each finite box with a finite score, and sets the bounds of their reaches.
-  uint32_t (*pack)(BoxBlock& block, const float* scores, int count, const Reacher& reacher,
-                   Reach& bounds);
+  // Transposes `count` consecutive boxes in place into a block with ordered corners. Returns a bit
+  // for each finite box with a finite score, and sets the bounds of their shrunk boxes.
+  uint32_t (*pack)(BoxBlock& block, const float* scores, int count, const BoxShrinker& shrinker,
+                   ShrunkBox& bounds);
 
-  // A bit for each box whose IoU with `box` is above `limit`.
+  // Returns a bit for each box whose IoU with `box` is above `limit`.
   uint32_t (*overlapping)(const BoxBlock& block, const Box& box, float limit);
 
   // These two read one block's scores.
@@ -62,7 +65,7 @@ struct Simd {
   int (*best_lane)(const float* scores, uint32_t lanes);
 };
 
-// What this processor can run, fastest first, ending in null.
+// Returns the tables that this processor can run, fastest first. The list ends in null.
 const Simd* const* available_simd();
 
 inline const Simd& best_simd() { return *available_simd()[0]; }

@@ -19,14 +19,14 @@ constexpr int kLanes = static_cast<int>(Floats::size);
 
 static NMSFUSE_INLINE Floats load(const float* values) { return Floats::load_unaligned(values); }
 
-// With these the core's formulas run on vectors. On Arm a NaN stays NaN, and is above no limit.
+// These let the core's formulas run on vectors. On Arm a NaN stays NaN, so it exceeds no threshold.
 template <>
-NMSFUSE_INLINE Floats lesser(Floats a, Floats b) {
+NMSFUSE_INLINE Floats min(Floats a, Floats b) {
   return xsimd::min(b, a);
 }
 
 template <>
-NMSFUSE_INLINE Floats greater(Floats a, Floats b) {
+NMSFUSE_INLINE Floats max(Floats a, Floats b) {
   return xsimd::max(b, a);
 }
 

@@ -98,11 +98,12 @@ struct nmsfuse_list {
 NMSFUSE_API const char* nmsfuse_list_place_keys(const nmsfuse_list* boxes, int64_t* keys,
                                                 size_t* workspace_bytes, void* stream) {
   *workspace_bytes = cuda::list_workspace_size(boxes->size);
-  return message_of([&] { cuda::enqueue_place_keys(boxes->list(), keys, stream); });
+  return message_of([&] { cuda::enqueue_spatial_keys(boxes->list(), keys, stream); });
 }
 
-NMSFUSE_API const char* nmsfuse_list_keep(const nmsfuse_list* boxes, const int64_t* by_place,
+NMSFUSE_API const char* nmsfuse_list_keep(const nmsfuse_list* boxes, const int64_t* spatial_order,
                                           bool* kept, void* workspace, void* stream) {
-  return message_of([&] { cuda::enqueue_keep(boxes->list(), by_place, kept, workspace, stream); });
+  return message_of(
+      [&] { cuda::enqueue_keep(boxes->list(), spatial_order, kept, workspace, stream); });
 }
 }

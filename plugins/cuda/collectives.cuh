@@ -18,7 +18,7 @@ NMSFUSE_DEVICE int lane_id() { return thread_id() % kWarp; }
 NMSFUSE_DEVICE int warp_id() { return thread_id() / kWarp; }
 NMSFUSE_DEVICE unsigned lanes_before(int lane) { return (1u << lane) - 1; }
 NMSFUSE_DEVICE int first_lane(unsigned lanes) { return __ffs(static_cast<int>(lanes)) - 1; }
-NMSFUSE_DEVICE unsigned vote(bool holds) { return __ballot_sync(kAllLanes, holds); }
+NMSFUSE_DEVICE unsigned warp_ballot(bool holds) { return __ballot_sync(kAllLanes, holds); }
 
 struct Sum {
   template <class T>
@@ -30,14 +30,14 @@ struct Sum {
 struct Max {
   template <class T>
   NMSFUSE_DEVICE T operator()(T a, T b) const {
-    return greater(a, b);
+    return max(a, b);
   }
 };
 
 struct Min {
   template <class T>
   NMSFUSE_DEVICE T operator()(T a, T b) const {
-    return lesser(a, b);
+    return min(a, b);
   }
 };
 

@@ -1,11 +1,11 @@
-// From the scan's scattered slots to one list of an image's keys.
+// Compacts the keys that the scan left in scattered slots into one list for each image.
 #pragma once
 
-#include "cuda/slabs.cuh"
+#include "cuda/sorted_chunks.cuh"
 
 namespace nmsfuse::cuda {
 
-// Each thread finds its keys' tiles by bisection, so that a crowded tile is shared out evenly.
+// Each thread finds its keys' tiles by bisection, so that a full tile is divided evenly.
 NMSFUSE_DEVICE int gather_keys(const Tile* tiles, int tile_count, const Key* slots, Key* keys) {
   __shared__ int starts[kThreads], sources[kThreads];
   int count = 0;
@@ -30,20 +30,20 @@ NMSFUSE_DEVICE int gather_keys(const Tile* tiles, int tile_count, const Key* slo
 }
 
 template <class Shape>
-NMSFUSE_DEVICE void keep_top_k(const Image& image, Desk<Shape>& desk) {
+NMSFUSE_DEVICE void keep_top_k(const Image& image, ImageWorkspace<Shape>& workspace) {
   const int top_k = image.recipe.top_k;
-  Slabs slabs(desk.keys, desk.count);
-  int admitted = 0;
-  for (Key key; admitted < top_k && slabs.next(key) > 0;) {
+  SortedChunks chunks(workspace.keys, workspace.count);
+  int taken = 0;
+  for (Key key; taken < top_k && chunks.next(key) > 0;) {
     Candidate<Shape> candidate;
     const bool valid = key != kNoKey && image.load(key, candidate);
     const Prefix place = block_prefix<kThreads>(valid);
-    if (valid && place.before < top_k - admitted) desk.spare[admitted + place.before] = key;
-    admitted += lesser(place.total, top_k - admitted);
+    if (valid && place.before < top_k - taken) workspace.scratch[taken + place.before] = key;
+    taken += min(place.total, top_k - taken);
   }
   __syncthreads();
-  Key* const best = desk.spare;
-  desk.spare = desk.keys, desk.keys = best, desk.count = admitted;
+  Key* const best = workspace.scratch;
+  workspace.scratch = workspace.keys, workspace.keys = best, workspace.count = taken;
 }
 
 }  // namespace nmsfuse::cuda

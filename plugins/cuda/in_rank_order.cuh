@@ -1,247 +1,258 @@
-// The methods whose ranking is fixed. Each thread holds one candidate of a slab; each warp in turn
-// settles its own 32 by Cluster-NMS on bit masks, at the cost of one barrier.
+// The methods whose ranking is fixed. Each thread holds one candidate of a sorted chunk. The warps
+// take turns to run Cluster-NMS on their own 32 candidates with bit masks, at one barrier a turn.
 #pragma once
 
 #include "cuda/pairs.cuh"
-#include "cuda/slabs.cuh"
+#include "cuda/sorted_chunks.cuh"
 
 namespace nmsfuse::cuda {
 
 template <class Shape>
 class InRankOrder {
  public:
-  NMSFUSE_DEVICE InRankOrder(const Image& image, const Desk<Shape>& desk)
-      : image_(image), recipe_(image.recipe), desk_(desk), pairs_(image) {}
+  NMSFUSE_DEVICE InRankOrder(const Image& image, const ImageWorkspace<Shape>& workspace)
+      : image_(image), recipe_(image.recipe), workspace_(workspace), pairs_(image) {}
 
   // Returns the number of detections written.
   NMSFUSE_DEVICE int run() {
-    judge_all();
+    suppress_all();
     if (!recipe_.keeps_order()) write_best();
-    if constexpr (kIsUpright<Shape>) {
-      if (recipe_.vote != Vote::kNone) count_votes();
+    if constexpr (kIsAxisAligned<Shape>) {
+      if (recipe_.vote != Vote::kNone) sum_votes();
     }
     return written_;
   }
 
  private:
   // Lanes of the own warp that rank above a candidate and overlap it, or suppress it.
-  struct Rivals {
-    unsigned near = 0, beating = 0;
+  struct BetterLanes {
+    unsigned overlapping = 0, suppressing = 0;
   };
 
-  NMSFUSE_DEVICE bool only_kept_act() const { return recipe_.suppressors == Suppressors::kKept; }
+  NMSFUSE_DEVICE bool only_kept_suppress() const {
+    return recipe_.suppressors == Suppressors::kKept;
+  }
 
-  NMSFUSE_DEVICE void judge_all() {
-    __shared__ Candidate<Shape> slab[kThreads];
-    Slabs slabs(desk_.keys, desk_.count);
+  NMSFUSE_DEVICE void suppress_all() {
+    __shared__ Candidate<Shape> chunk[kThreads];
+    SortedChunks chunks(workspace_.keys, workspace_.count);
     Key key;
-    for (int number = 1, size; (size = slabs.next(key)) > 0; ++number) {
+    for (int number = 1, size; (size = chunks.next(key)) > 0; ++number) {
       Candidate<Shape> mine{};
       bool valid = key != kNoKey && image_.load(key, mine);
-      slab[thread_id()] = mine;
-      Verdict verdict;
-      if (valid) verdict = pairs_.judge(desk_.shelf, shelved_, mine);
-      valid = settle(slab, size, mine, valid, verdict);
-      record(mine, valid, verdict);
-      if (is_complete(slab[size - 1].score)) break;
+      chunk[thread_id()] = mine;
+      SuppressionState state;
+      if (valid) state = pairs_.suppress(workspace_.suppressors, suppressor_count_, mine);
+      valid = in_chunk_nms(chunk, size, mine, valid, state);
+      record(mine, valid, state);
+      if (is_complete(chunk[size - 1].score)) break;
       __syncthreads();
 
-      // Many slabs with few keepers mean a few large clusters: clear those out in one pass.
+      // Many chunks with few kept boxes indicate a few large clusters, so one pass removes all the
+      // candidates that are already suppressed.
       const bool is_due = number >= 4 && (number & (number - 1)) == 0;
-      if (is_due && only_kept_act() && recipe_.only_removes()) {
-        slabs.drop_if([&](Key later) {
+      if (is_due && only_kept_suppress() && recipe_.only_removes()) {
+        chunks.drop_if([&](Key later) {
           return !image_.load(later, mine) ||
-                 pairs_.judge(desk_.shelf, shelved_, mine).suppressed();
+                 pairs_.suppress(workspace_.suppressors, suppressor_count_, mine).suppressed();
         });
       }
     }
     __syncthreads();
   }
 
-  // Completes the verdicts of a slab and shelves its suppressors. Returns whether this thread's
-  // candidate was reached.
-  NMSFUSE_DEVICE bool settle(Candidate<Shape>* slab, int size, Candidate<Shape>& mine, bool valid,
-                             Verdict& verdict) {
-    __shared__ unsigned acting_in[kThreads / kWarp];
+  // Runs NMS within a chunk and appends the chunk's suppressors to the list. Returns false if this
+  // thread has no candidate, or if max_det was reached before its turn.
+  NMSFUSE_DEVICE bool in_chunk_nms(Candidate<Shape>* chunk, int size, Candidate<Shape>& mine,
+                                   bool valid, SuppressionState& state) {
+    __shared__ unsigned suppressor_lanes_of[kThreads / kWarp];
     __syncwarp();
-    const Candidate<Shape>* own_warp = slab + warp_id() * kWarp;
-    const Rivals rivals = find_rivals(own_warp, mine, valid);
+    const Candidate<Shape>* own_warp = chunk + warp_id() * kWarp;
+    const BetterLanes better_lanes = find_better_lanes(own_warp, mine, valid);
     for (int turn = 0; turn * kWarp < size; ++turn) {
       if (warp_id() == turn) {
-        const unsigned acting = who_acts(valid, verdict, rivals);
-        if (lane_id() == 0) acting_in[turn] = acting;
-        if (acting >> lane_id() & 1) {
+        const unsigned suppressor_lanes = find_suppressors(valid, state, better_lanes);
+        if (lane_id() == 0) suppressor_lanes_of[turn] = suppressor_lanes;
+        if (suppressor_lanes >> lane_id() & 1) {
           if (recipe_.penalty == Penalty::kMatrix) {
-            mine.worst = worst_overlap(own_warp, acting & rivals.near, mine, verdict.worst);
-            slab[thread_id()].worst = mine.worst;
+            mine.max_overlap = largest_overlap(
+                own_warp, suppressor_lanes & better_lanes.overlapping, mine, state.max_overlap);
+            chunk[thread_id()].max_overlap = mine.max_overlap;
           }
-          desk_.shelf[slot_of(acting, lane_id())] = mine;
+          workspace_.suppressors[slot_of(suppressor_lanes, lane_id())] = mine;
         }
       }
       __syncthreads();
-      const unsigned acting = acting_in[turn];
+      const unsigned suppressor_lanes = suppressor_lanes_of[turn];
       if (valid && warp_id() >= turn) {
-        unsigned lanes = warp_id() == turn ? acting & rivals.near : acting;
+        unsigned lanes =
+            warp_id() == turn ? suppressor_lanes & better_lanes.overlapping : suppressor_lanes;
         for (; lanes; lanes &= lanes - 1) {
           const int lane = first_lane(lanes);
-          pairs_.meet(verdict, slab[turn * kWarp + lane], slot_of(acting, lane), mine);
+          pairs_.apply_pair(state, chunk[turn * kWarp + lane], slot_of(suppressor_lanes, lane),
+                            mine);
         }
       }
-      shelved_ += __popc(acting);
-      if (only_kept_act() && recipe_.keeps_order() && shelved_ >= recipe_.max_det) {
-        shelved_ = recipe_.max_det;
+      suppressor_count_ += __popc(suppressor_lanes);
+      if (only_kept_suppress() && recipe_.keeps_order() && suppressor_count_ >= recipe_.max_det) {
+        suppressor_count_ = recipe_.max_det;
         return valid && warp_id() <= turn;
       }
     }
     return valid;
   }
 
-  NMSFUSE_DEVICE int slot_of(unsigned acting, int lane) const {
-    return shelved_ + __popc(acting & lanes_before(lane));
+  NMSFUSE_DEVICE int slot_of(unsigned suppressor_lanes, int lane) const {
+    return suppressor_count_ + __popc(suppressor_lanes & lanes_before(lane));
   }
 
-  NMSFUSE_DEVICE Rivals find_rivals(const Candidate<Shape>* own_warp, const Candidate<Shape>& mine,
-                                    bool valid) const {
-    Rivals rivals;
-    const unsigned better = vote(valid) & lanes_before(lane_id());
+  NMSFUSE_DEVICE BetterLanes find_better_lanes(const Candidate<Shape>* own_warp,
+                                               const Candidate<Shape>& mine, bool valid) const {
+    BetterLanes better_lanes;
+    const unsigned better = warp_ballot(valid) & lanes_before(lane_id());
     for (unsigned lanes = valid ? better : 0; lanes; lanes &= lanes - 1) {
       const int lane = first_lane(lanes);
       const float u = pairs_.overlap_of(own_warp[lane], mine);
-      rivals.near |= unsigned{u > 0} << lane;
-      rivals.beating |= unsigned{u > own_warp[lane].threshold} << lane;
+      better_lanes.overlapping |= unsigned{u > 0} << lane;
+      better_lanes.suppressing |= unsigned{u > own_warp[lane].threshold} << lane;
     }
-    return rivals;
+    return better_lanes;
   }
 
-  NMSFUSE_DEVICE unsigned who_acts(bool valid, const Verdict& verdict, Rivals rivals) const {
-    if (!only_kept_act()) return vote(valid);
-    const bool standing = valid && !verdict.suppressed();
-    for (unsigned kept = vote(standing), before;;) {
+  NMSFUSE_DEVICE unsigned find_suppressors(bool valid, const SuppressionState& state,
+                                           BetterLanes better_lanes) const {
+    if (!only_kept_suppress()) return warp_ballot(valid);
+    const bool unsuppressed = valid && !state.suppressed();
+    for (unsigned kept = warp_ballot(unsuppressed), before;;) {
       before = kept;
-      kept = vote(standing && !(rivals.beating & before));
+      kept = warp_ballot(unsuppressed && !(better_lanes.suppressing & before));
       if (kept == before) return kept;
     }
   }
 
-  NMSFUSE_DEVICE float worst_overlap(const Candidate<Shape>* own_warp, unsigned lanes,
-                                     const Candidate<Shape>& mine, float worst) const {
+  NMSFUSE_DEVICE float largest_overlap(const Candidate<Shape>* own_warp, unsigned lanes,
+                                       const Candidate<Shape>& mine, float max_overlap) const {
     for (; lanes; lanes &= lanes - 1) {
-      worst = greater(worst, pairs_.overlap_of(own_warp[first_lane(lanes)], mine));
+      max_overlap = max(max_overlap, pairs_.overlap_of(own_warp[first_lane(lanes)], mine));
     }
-    return worst;
+    return max_overlap;
   }
 
-  // Writes a slab's detections if their order is final, and else lists them in `desk_.spare`.
-  NMSFUSE_DEVICE void record(const Candidate<Shape>& mine, bool valid, const Verdict& verdict) {
+  // Writes a chunk's detections if their order is final, and else lists them in
+  // `workspace_.scratch`.
+  NMSFUSE_DEVICE void record(const Candidate<Shape>& mine, bool valid,
+                             const SuppressionState& state) {
     const int id = id_of(mine.key);
     if (recipe_.rank == Rank::kQuality) {
-      // Scores are positive, so their bits have their order.
-      if (valid && verdict.suppressed()) {
-        atomicMax(reinterpret_cast<int*>(&desk_.shelf[verdict.first].score),
+      // Scores are positive, so their bits compare as integers in the same order.
+      if (valid && state.suppressed()) {
+        atomicMax(reinterpret_cast<int*>(&workspace_.suppressors[state.first].score),
                   bit_cast<int>(mine.score));
       }
       return;
     }
-    const float score = mine.score * verdict.factor;
+    const float score = mine.score * state.factor;
     const bool stays =
-        valid && (recipe_.decays() ? score > image_.floor_of(id) : !verdict.suppressed());
+        valid && (recipe_.decays() ? score > image_.min_score_of(id) : !state.suppressed());
     const Prefix place = block_prefix<kThreads>(stays);
     if (recipe_.decays()) {
-      if (stays) desk_.spare[listed_ + place.before] = make_key(score, id);
+      if (stays) workspace_.scratch[listed_ + place.before] = make_key(score, id);
       listed_ += place.total;
     } else {
       const int row = written_ + place.before;
       if (stays && row < recipe_.max_det) image_.write(row, id, score, mine.shape);
-      written_ = lesser(written_ + place.total, recipe_.max_det);
+      written_ = min(written_ + place.total, recipe_.max_det);
     }
   }
 
-  // Scores only fall, so the results are final once enough of them beat all that is to come.
+  // Scores only fall, so the results are final once max_det of them beat every later candidate.
   NMSFUSE_DEVICE bool is_complete(const float& last_score) const {
     if (recipe_.keeps_order()) return written_ == recipe_.max_det;
     if (listed_ < recipe_.max_det || recipe_.vote != Vote::kNone) return false;
     __syncthreads();
     int ahead = 0;
     for (int64_t i = thread_id(); i < listed_; i += kThreads) {
-      ahead += value_of(desk_.spare[i]) > last_score;
+      ahead += value_of(workspace_.scratch[i]) > last_score;
     }
     return block_reduce<kThreads>(ahead, Sum{}) >= recipe_.max_det;
   }
 
   NMSFUSE_DEVICE void write_best() {
     if (recipe_.rank == Rank::kQuality) {
-      listed_ = shelved_;
-      for (int64_t slot = thread_id(); slot < shelved_; slot += kThreads) {
-        desk_.spare[slot] = make_key(desk_.shelf[slot].score, id_of(desk_.shelf[slot].key));
+      listed_ = suppressor_count_;
+      for (int64_t slot = thread_id(); slot < suppressor_count_; slot += kThreads) {
+        workspace_.scratch[slot] =
+            make_key(workspace_.suppressors[slot].score, id_of(workspace_.suppressors[slot].key));
       }
       __syncthreads();
     }
-    Slabs slabs(desk_.spare, listed_);
+    SortedChunks chunks(workspace_.scratch, listed_);
     Key key;
-    for (int size; written_ < recipe_.max_det && (size = slabs.next(key)) > 0;) {
+    for (int size; written_ < recipe_.max_det && (size = chunks.next(key)) > 0;) {
       if (key != kNoKey && written_ + thread_id() < recipe_.max_det) {
         Shape shape;
         image_.decode(id_of(key), shape);
         image_.write(written_ + thread_id(), id_of(key), value_of(key), shape);
       }
-      written_ = lesser(written_ + size, recipe_.max_det);
+      written_ = min(written_ + size, recipe_.max_det);
     }
     __syncthreads();
   }
 
-  // One warp counts each detection's votes, in a fixed order and with no atomics.
-  NMSFUSE_DEVICE void count_votes() const {
-    register_voters();
+  // One warp sums each detection's votes, in a fixed order and with no atomics.
+  NMSFUSE_DEVICE void sum_votes() const {
+    load_voters();
     const Outputs& outputs = image_.job.outputs;
     for (int row = warp_id(); row < written_; row += kThreads / kWarp) {
       const int64_t at = image_.output_row(row);
       const int id = outputs.indices[at] * image_.job.codec.classes + outputs.classes[at];
-      const int slot = recipe_.keeps_order() ? row : find_on_shelf(id);
+      const int slot = recipe_.keeps_order() ? row : find_suppressor(id);
       if (slot < 0) continue;
-      const Candidate<Box> owner = desk_.shelf[slot];
-      Ballot ballot;
-      for (int64_t i = lane_id(); i < desk_.count; i += kWarp) {
-        const Candidate<Box>& voter = desk_.pool[i];
+      const Candidate<Box> owner = workspace_.suppressors[slot];
+      VoteSum vote_sum;
+      for (int64_t i = lane_id(); i < workspace_.count; i += kWarp) {
+        const Candidate<Box>& voter = workspace_.pool[i];
         if (voter.key == kNoKey || voter.key >= owner.key) continue;
         const float u = pairs_.overlap_of(owner, voter);
-        if (u > 0) ballot.add(image_, owner, voter, u, voter.score, desk_.spare[i] == Key(slot));
+        if (u > 0)
+          vote_sum.add(image_, owner, voter, u, voter.score, workspace_.scratch[i] == Key(slot));
       }
-      add_up(ballot, [](float value) { return warp_reduce(value, Sum{}); });
-      if (lane_id() == 0) image_.write_box(row, ballot.result(image_, owner, outputs.scores[at]));
+      add_up(vote_sum, [](float value) { return warp_reduce(value, Sum{}); });
+      if (lane_id() == 0) image_.write_box(row, vote_sum.result(image_, owner, outputs.scores[at]));
     }
   }
 
-  // Fills the pool with every candidate at its final score, and `spare` with its first suppressor.
-  NMSFUSE_DEVICE void register_voters() const {
-    const bool needs_verdict = recipe_.decays() || recipe_.vote == Vote::kWeightedFirst;
-    for (int64_t i = thread_id(); i < desk_.count; i += kThreads) {
+  // Stores each candidate with its final score in the pool, and its first suppressor in `scratch`.
+  NMSFUSE_DEVICE void load_voters() const {
+    const bool needs_state = recipe_.decays() || recipe_.vote == Vote::kWeightedFirst;
+    for (int64_t i = thread_id(); i < workspace_.count; i += kThreads) {
       Candidate<Box> voter{};
-      Verdict verdict;
-      if (desk_.keys[i] == kNoKey || !image_.load(desk_.keys[i], voter)) {
+      SuppressionState state;
+      if (workspace_.keys[i] == kNoKey || !image_.load(workspace_.keys[i], voter)) {
         voter.key = kNoKey;
-      } else if (needs_verdict) {
-        verdict = pairs_.judge(desk_.shelf, shelved_, voter);
+      } else if (needs_state) {
+        state = pairs_.suppress(workspace_.suppressors, suppressor_count_, voter);
       }
-      voter.score *= verdict.factor;
-      desk_.pool[i] = voter;
-      desk_.spare[i] = verdict.first;
+      voter.score *= state.factor;
+      workspace_.pool[i] = voter;
+      workspace_.scratch[i] = state.first;
     }
     __syncthreads();
   }
 
-  NMSFUSE_DEVICE int find_on_shelf(int id) const {
+  NMSFUSE_DEVICE int find_suppressor(int id) const {
     int found = -1;
-    for (int slot = lane_id(); slot < shelved_; slot += kWarp) {
-      if (id_of(desk_.shelf[slot].key) == id) found = slot;
+    for (int slot = lane_id(); slot < suppressor_count_; slot += kWarp) {
+      if (id_of(workspace_.suppressors[slot].key) == id) found = slot;
     }
     return warp_reduce(found, Max{});
   }
 
   const Image& image_;
   const Recipe& recipe_;
-  const Desk<Shape>& desk_;
+  const ImageWorkspace<Shape>& workspace_;
   const Pairs pairs_;
-  int shelved_ = 0, listed_ = 0, written_ = 0;
+  int suppressor_count_ = 0, listed_ = 0, written_ = 0;
 };
 
 }  // namespace nmsfuse::cuda

@@ -7,7 +7,7 @@
 
 #include "core/key.h"
 #include "core/overlap.h"
-#include "core/reach.h"
+#include "core/shrunk_box.h"
 #include "cuda/arena.h"
 #include "cuda/collectives.cuh"
 #include "cuda/launch.cuh"
@@ -20,9 +20,9 @@ constexpr int kListThreads = 256;
 constexpr int kWarps = kListThreads / kWarp;
 constexpr int kDepth = 4;
 
-// One box, or all the boxes under a node.
+// The bounds of one box, or of all the boxes under a node.
 struct Summary {
-  Reach reach;
+  ShrunkBox shrunk;
   int best_rank;  // INT_MAX: no box
   long long first_group, last_group;
 
@@ -32,7 +32,7 @@ struct Summary {
 
   NMSFUSE_DEVICE bool may_suppress(const Summary& box) const {
     return best_rank < box.best_rank && first_group <= box.first_group &&
-           box.first_group <= last_group && touch(reach, box.reach);
+           box.first_group <= last_group && touch(shrunk, box.shrunk);
   }
 };
 
@@ -45,7 +45,7 @@ struct Tree {
   int sizes[kDepth];
   Summary* layers[kDepth];  // boxes, leaves, and so on up
   LeafState* states;
-  int* place_of;
+  int* position_of;
   int* blocks_started;
   size_t bytes;
 
@@ -56,7 +56,7 @@ struct Tree {
       layers[depth] = arena.take<Summary>(sizes[depth]);
     }
     states = arena.take<LeafState>(sizes[1]);
-    place_of = arena.take<int>(size);
+    position_of = arena.take<int>(size);
     blocks_started = arena.take<int>(1);
     bytes = arena.bytes();
   }
@@ -68,40 +68,41 @@ template <class Shape>
 NMSFUSE_DEVICE Summary summary_of(const BoxList& list, int rank) {
   Shape shape;
   if (!list.read(rank, shape)) return Summary::empty();
-  const Reacher reacher(Recipe{}, static_cast<float>(list.iou));
-  return {reacher(shape), rank, list.group(rank), list.group(rank)};
+  const BoxShrinker shrinker(Recipe{}, static_cast<float>(list.iou));
+  return {shrinker(shape), rank, list.group(rank), list.group(rank)};
 }
 
-// Group, then size, then a Z-order curve through the centres. Only speed depends on this.
+// The keys sort by group, then by size, then along a Z-order curve. Only speed depends on them.
 template <class Shape>
-__global__ void place_keys_kernel(const __grid_constant__ BoxList list, int64_t* keys) {
+__global__ void spatial_keys_kernel(const __grid_constant__ BoxList list, int64_t* keys) {
   if (global_id() >= list.size) return;
   const Summary box = summary_of<Shape>(list, static_cast<int>(global_id()));
-  const Reach& reach = box.reach;
-  const uint32_t x = ordered_bits(reach.x1 + reach.x2), y = ordered_bits(reach.y1 + reach.y2);
-  const float extent = greater(reach.x2 - reach.x1, reach.y2 - reach.y1);
+  const ShrunkBox& shrunk = box.shrunk;
+  const uint32_t x = ordered_bits(shrunk.x1 + shrunk.x2), y = ordered_bits(shrunk.y1 + shrunk.y2);
+  const float extent = max(shrunk.x2 - shrunk.x1, shrunk.y2 - shrunk.y1);
   int64_t key = (box.first_group & 0x3fff) << 5 | (bit_cast<uint32_t>(extent) >> 26 & 0x1f);
   for (int bit = 31; bit >= 10; --bit) key = key << 2 | (x >> bit & 1) << 1 | (y >> bit & 1);
   keys[global_id()] = key;
 }
 
 template <class Shape>
-__global__ void plant_kernel(const __grid_constant__ BoxList list, const int64_t* by_place,
-                             const __grid_constant__ Tree tree) {
-  const int64_t place = global_id();
-  if (place >= list.size) return;
-  const int rank = static_cast<int>(by_place[place]);
-  tree.layers[0][place] = summary_of<Shape>(list, rank);
-  tree.place_of[rank] = static_cast<int>(place);
-  if (lane_id() == 0) tree.states[place / kWarp] = 0;
-  if (place == 0) *tree.blocks_started = 0;
+__global__ void fill_leaves_kernel(const __grid_constant__ BoxList list,
+                                   const int64_t* spatial_order,
+                                   const __grid_constant__ Tree tree) {
+  const int64_t position = global_id();
+  if (position >= list.size) return;
+  const int rank = static_cast<int>(spatial_order[position]);
+  tree.layers[0][position] = summary_of<Shape>(list, rank);
+  tree.position_of[rank] = static_cast<int>(position);
+  if (lane_id() == 0) tree.states[position / kWarp] = 0;
+  if (position == 0) *tree.blocks_started = 0;
 }
 
 __global__ void summarize_kernel(const Summary* children, int count, Summary* parents) {
   const int64_t child = global_id();
   Summary all = child < count ? children[child] : Summary::empty();
-  all = {{warp_reduce(all.reach.x1, Min{}), warp_reduce(all.reach.y1, Min{}),
-          warp_reduce(all.reach.x2, Max{}), warp_reduce(all.reach.y2, Max{})},
+  all = {{warp_reduce(all.shrunk.x1, Min{}), warp_reduce(all.shrunk.y1, Min{}),
+          warp_reduce(all.shrunk.x2, Max{}), warp_reduce(all.shrunk.y2, Max{})},
          warp_reduce(all.best_rank, Min{}),
          warp_reduce(all.first_group, Min{}),
          warp_reduce(all.last_group, Max{})};
@@ -115,7 +116,7 @@ struct Search {
   Summary box;
   Shape<Real> shape;
 
-  // Without `waits`, only boxes that are kept already count. That is quick and settles most.
+  // Without `waits`, only boxes that are kept already count. That is quick and decides most boxes.
   NMSFUSE_DEVICE bool is_suppressed(bool waits) const {
     for (int top = 0; top * kWarp < tree.sizes[kDepth - 1]; ++top) {
       if (under<kDepth - 1>(top, waits)) return true;
@@ -137,7 +138,7 @@ struct Search {
       return in_leaf(parent, near, waits);
     } else {
       if (kLayer == 1 && !waits) near = near && state_of(first + lane_id()) >> kWarp != 0;
-      for (unsigned lanes = vote(near); lanes; lanes &= lanes - 1) {
+      for (unsigned lanes = warp_ballot(near); lanes; lanes &= lanes - 1) {
         if (under<kLayer - 1>(first + first_lane(lanes), waits)) return true;
       }
       return false;
@@ -146,17 +147,17 @@ struct Search {
 
   NMSFUSE_DEVICE bool in_leaf(int leaf, bool near, bool waits) const {
     const auto is_kept = [](LeafState state) { return (state >> (kWarp + lane_id()) & 1) != 0; };
-    const auto is_open = [](LeafState state) { return (state >> lane_id() & 1) == 0; };
+    const auto is_undecided = [](LeafState state) { return (state >> lane_id() & 1) == 0; };
     LeafState state = state_of(leaf);
-    bool threat = near && (is_kept(state) || (waits && is_open(state)));
-    if (threat) {
+    bool overlaps = near && (is_kept(state) || (waits && is_undecided(state)));
+    if (overlaps) {
       Shape<Real> other;
       list.read(tree.layers[0][leaf * kWarp + lane_id()].best_rank, other);
-      threat = overlap(Recipe{}, other, shape) > static_cast<Real>(list.iou);
+      overlaps = overlap(Recipe{}, other, shape) > static_cast<Real>(list.iou);
     }
     for (;; state = state_of(leaf)) {
-      if (vote(threat && is_kept(state))) return true;
-      if (!vote(threat && is_open(state))) return false;
+      if (warp_ballot(overlaps && is_kept(state))) return true;
+      if (!warp_ballot(overlaps && is_undecided(state))) return false;
       __nanosleep(64);
     }
   }
@@ -166,38 +167,40 @@ template <template <class> class Shape, class Real>
 __global__ void __launch_bounds__(kListThreads, 1)
     keep_kernel(const __grid_constant__ BoxList list, const __grid_constant__ Tree tree,
                 bool* kept) {
-  // Blocks may start in any order, so each draws the next ranks when it does.
+  // Blocks may start in any order, so each takes the next ranks from a counter.
   __shared__ int ticket;
   if (thread_id() == 0) ticket = atomicAdd(tree.blocks_started, 1);
   __syncthreads();
   if (warp_id() >= list.size - ticket * kWarps) return;
-  const int rank = ticket * kWarps + warp_id(), place = tree.place_of[rank];
+  const int rank = ticket * kWarps + warp_id(), position = tree.position_of[rank];
 
-  Search<Shape, Real> search{list, tree, tree.layers[0][place], {}};
+  Search<Shape, Real> search{list, tree, tree.layers[0][position], {}};
   bool keeps = list.read(rank, search.shape);
   const int passes = list.can_be_suppressed(search.shape) ? 2 : 0;
 #pragma unroll 1
   for (int pass = 0; keeps && pass < passes; ++pass) keeps = !search.is_suppressed(pass == 1);
   if (lane_id() == 0) {
-    atomicOr(&tree.states[place / kWarp], (LeafState{keeps} << kWarp | 1) << place % kWarp);
+    atomicOr(&tree.states[position / kWarp], (LeafState{keeps} << kWarp | 1) << position % kWarp);
     kept[rank] = keeps;
   }
 }
 
 struct Kernels {
-  void (*place_keys)(BoxList, int64_t*);
-  void (*plant)(BoxList, const int64_t*, Tree);
+  void (*spatial_keys)(BoxList, int64_t*);
+  void (*fill_leaves)(BoxList, const int64_t*, Tree);
   void (*keep)(BoxList, Tree, bool*);
 };
 
 template <template <class> class Shape, class Real>
 Kernels kernels_of() {
-  return {place_keys_kernel<Shape<Real>>, plant_kernel<Shape<Real>>, keep_kernel<Shape, Real>};
+  return {spatial_keys_kernel<Shape<Real>>, fill_leaves_kernel<Shape<Real>>,
+          keep_kernel<Shape, Real>};
 }
 
 Kernels kernels_for(const BoxList& list) {
   if (list.geometry == Geometry::kBox) {
-    return list.boxes.is_double ? kernels_of<Upright, double>() : kernels_of<Upright, float>();
+    return list.boxes.is_double ? kernels_of<AxisAligned, double>()
+                                : kernels_of<AxisAligned, float>();
   }
   return list.boxes.is_double ? kernels_of<Rotated, double>() : kernels_of<Rotated, float>();
 }
@@ -206,17 +209,18 @@ dim3 blocks_for(int threads) { return dim3(parents_of(threads, kListThreads)); }
 
 }  // namespace
 
-void enqueue_place_keys(const BoxList& list, int64_t* keys, void* stream) {
-  launch(kernels_for(list).place_keys, blocks_for(list.size), kListThreads, stream, list, keys);
+void enqueue_spatial_keys(const BoxList& list, int64_t* keys, void* stream) {
+  launch(kernels_for(list).spatial_keys, blocks_for(list.size), kListThreads, stream, list, keys);
 }
 
 size_t list_workspace_size(int size) { return Tree(size, nullptr).bytes; }
 
-void enqueue_keep(const BoxList& list, const int64_t* by_place, bool* kept, void* workspace,
+void enqueue_keep(const BoxList& list, const int64_t* spatial_order, bool* kept, void* workspace,
                   void* stream) {
   const Kernels kernels = kernels_for(list);
   const Tree tree(list.size, workspace);
-  launch(kernels.plant, blocks_for(list.size), kListThreads, stream, list, by_place, tree);
+  launch(kernels.fill_leaves, blocks_for(list.size), kListThreads, stream, list, spatial_order,
+         tree);
   for (int depth = 0; depth + 1 < kDepth; ++depth) {
     launch(summarize_kernel, blocks_for(tree.sizes[depth]), kListThreads, stream,
            tree.layers[depth], tree.sizes[depth], tree.layers[depth + 1]);

@@ -11,16 +11,16 @@ namespace {
 
 static_assert(sizeof(Job) + sizeof(Workspace) <= 4096, "the limit on a kernel's arguments");
 
-// The second launch: one block takes an image from its keys to its padded outputs.
+// In the second launch, one block runs the NMS of one image and writes its padded outputs.
 template <template <class> class Schedule, class Shape>
 __global__ void __launch_bounds__(kThreads, 1)
     suppress_kernel(const __grid_constant__ Job job, const __grid_constant__ Workspace workspace) {
   const Image image(job, static_cast<int>(blockIdx.x));
-  Desk<Shape> desk(workspace, image.index);
+  ImageWorkspace<Shape> own(workspace, image.index);
   const Tile* tiles = workspace.tiles + int64_t{image.index} * workspace.tile_count;
-  desk.count = gather_keys(tiles, workspace.tile_count, desk.spare, desk.keys);
-  if (job.recipe.top_k > 0 && job.recipe.top_k < desk.count) keep_top_k(image, desk);
-  image.finish(Schedule<Shape>(image, desk).run(), thread_id(), kThreads);
+  own.count = gather_keys(tiles, workspace.tile_count, own.scratch, own.keys);
+  if (job.recipe.top_k > 0 && job.recipe.top_k < own.count) keep_top_k(image, own);
+  image.finish(Schedule<Shape>(image, own).run(), thread_id(), kThreads);
 }
 
 template <class Shape>

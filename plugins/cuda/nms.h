@@ -16,10 +16,10 @@ size_t workspace_size(const Job& job);
 void enqueue(const Job& job, void* workspace, void* stream);
 
 // Greedy NMS with no limit, on a list that is in rank order; its scores are not read. The caller
-// sorts the list's positions by `place_keys`, which puts neighbours together, between the calls.
-void enqueue_place_keys(const BoxList& list, int64_t* keys, void* stream);
+// sorts the list's positions by the spatial keys between the two calls.
+void enqueue_spatial_keys(const BoxList& list, int64_t* keys, void* stream);
 size_t list_workspace_size(int size);
-void enqueue_keep(const BoxList& list, const int64_t* by_place, bool* kept, void* workspace,
+void enqueue_keep(const BoxList& list, const int64_t* spatial_order, bool* kept, void* workspace,
                   void* stream);
 
 }  // namespace nmsfuse::cuda

@@ -1,56 +1,56 @@
 #pragma once
 
 #include "core/effects.h"
-#include "core/reach.h"
+#include "core/shrunk_box.h"
 #include "cuda/collectives.cuh"
 
 namespace nmsfuse::cuda {
 
-// Measures pairs of candidates. Gives 0 for a pair that cannot affect each other.
+// Computes overlaps of candidates. Two that cannot affect each other get an overlap of 0.
 class Pairs {
  public:
   NMSFUSE_DEVICE explicit Pairs(const Image& image)
-      : recipe_(image.recipe), reacher_(recipe_, harmless_overlap(recipe_, image.iou)) {}
+      : recipe_(image.recipe), shrinker_(recipe_, no_effect_overlap(recipe_, image.iou)) {}
 
   template <class Shape>
   NMSFUSE_DEVICE float overlap_of(const Candidate<Shape>& a, const Candidate<Shape>& b) const {
     if (a.group != b.group) return 0;
-    const bool costly = !kIsUpright<Shape> || recipe_.overlap == Overlap::kDiou;
-    if (costly && !touch(reacher_(a.shape), reacher_(b.shape))) return 0;
+    const bool costly = !kIsAxisAligned<Shape> || recipe_.overlap == Overlap::kDiou;
+    if (costly && !touch(shrinker_(a.shape), shrinker_(b.shape))) return 0;
     return overlap(recipe_, a.shape, b.shape);
   }
 
   template <class Shape>
-  NMSFUSE_DEVICE void meet(Verdict& verdict, const Candidate<Shape>& by, int slot,
-                           const Candidate<Shape>& candidate) const {
-    if (recipe_.only_removes() && verdict.suppressed()) return;
+  NMSFUSE_DEVICE void apply_pair(SuppressionState& state, const Candidate<Shape>& by, int slot,
+                                 const Candidate<Shape>& candidate) const {
+    if (recipe_.only_removes() && state.suppressed()) return;
     const float u = overlap_of(by, candidate);
-    if (u > 0) verdict.add(recipe_, by, slot, candidate.shape, u);
+    if (u > 0) state.add(recipe_, by, slot, candidate.shape, u);
   }
 
-  // The verdict of those of the shelf, which is in rank order, that rank above the candidate.
+  // Applies the suppressors that rank above the candidate. The list is in rank order.
   template <class Shape>
-  NMSFUSE_DEVICE Verdict judge(const Candidate<Shape>* shelf, int count,
-                               const Candidate<Shape>& candidate) const {
-    Verdict verdict;
-    for (int slot = 0; slot < count && shelf[slot].key > candidate.key; ++slot) {
-      meet(verdict, shelf[slot], slot, candidate);
-      if (recipe_.only_removes() && verdict.suppressed()) break;
+  NMSFUSE_DEVICE SuppressionState suppress(const Candidate<Shape>* suppressors, int count,
+                                           const Candidate<Shape>& candidate) const {
+    SuppressionState state;
+    for (int slot = 0; slot < count && suppressors[slot].key > candidate.key; ++slot) {
+      apply_pair(state, suppressors[slot], slot, candidate);
+      if (recipe_.only_removes() && state.suppressed()) break;
     }
-    return verdict;
+    return state;
   }
 
  private:
   const Recipe& recipe_;
-  Reacher reacher_;
+  BoxShrinker shrinker_;
 };
 
 template <class Reduce>
-NMSFUSE_DEVICE void add_up(Ballot& ballot, Reduce sum) {
+NMSFUSE_DEVICE void add_up(VoteSum& vote_sum, Reduce sum) {
 #pragma unroll
   for (int side = 0; side < 4; ++side) {
-    ballot.offsets[side] = sum(ballot.offsets[side]);
-    ballot.weights[side] = sum(ballot.weights[side]);
+    vote_sum.offsets[side] = sum(vote_sum.offsets[side]);
+    vote_sum.weights[side] = sum(vote_sum.weights[side]);
   }
 }
 

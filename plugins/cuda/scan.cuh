@@ -2,7 +2,7 @@
 // candidate to slots of its own. No counter has to be zeroed, and the keys' order is fixed.
 #pragma once
 
-#include "core/gate.h"
+#include "core/score_filter.h"
 #include "cuda/workspace.cuh"
 
 namespace nmsfuse::cuda {
@@ -16,11 +16,12 @@ struct alignas(kQuad * sizeof(T)) Quad {
   T values[kQuad];
 };
 
-// One thread's share: every sixteenth class of four neighbouring anchors.
+// The scores that one thread reads: every sixteenth class of four neighbouring anchors.
 template <class T>
-class Strip {
+class ThreadScores {
  public:
-  NMSFUSE_DEVICE Strip(const Image& image, const Gate& gate, const Level& level, int tile_anchor)
+  NMSFUSE_DEVICE ThreadScores(const Image& image, const ScoreFilter& filter, const Level& level,
+                              int tile_anchor)
       : image_(image), scores_(level.scores) {
     // Neighbouring threads read neighbouring memory, in either layout.
     const bool columns = scores_.anchor_stride == 1;
@@ -31,19 +32,21 @@ class Strip {
 #pragma unroll
     for (int i = 0; i < kQuad; ++i) {
       objectness[i] = i < left ? image.objectness(level, anchor + i) : 0;
-      const bool open = i < left && (!image.job.has_objectness || objectness[i] > gate.floor());
-      floors[i] = open ? gate.floor_given(objectness[i]) : INFINITY;
-      open_ |= unsigned{open} << i;
+      const bool active =
+          i < left && (!image.job.has_objectness || objectness[i] > filter.threshold());
+      thresholds[i] = active ? filter.threshold_given(objectness[i]) : INFINITY;
+      active_ |= unsigned{active} << i;
     }
     const auto address = reinterpret_cast<uintptr_t>(scores_.address<T>(image.index, anchor));
     wide_ = columns && left >= kQuad && scores_.channel_stride % kQuad == 0 &&
             address % sizeof(Quad<T>) == 0;
   }
 
-  // Calls `visit(i, channel, value)` for the finite values above `floors[i]`, by rising channel.
+  // Calls `visit(i, channel, value)` for the finite values above `thresholds[i]`, by rising
+  // channel.
   template <class Visit>
   NMSFUSE_DEVICE void each(Visit visit) const {
-    if (!open_) return;
+    if (!active_) return;
     const int channels = image_.job.score_channels;
     // Several loads are issued before any is used, which hides their latency.
     constexpr int kInFlight = 5;
@@ -59,15 +62,16 @@ class Strip {
         const int channel = first + n * kClassSlices;
 #pragma unroll
         for (int i = 0; i < kQuad; ++i) {
-          const float value = widen(quads[n].values[i]);
-          if (channel < channels && value > floors[i] && is_finite(value)) visit(i, channel, value);
+          const float value = to_real(quads[n].values[i]);
+          if (channel < channels && value > thresholds[i] && is_finite(value))
+            visit(i, channel, value);
         }
       }
     }
   }
 
   int in_tile, anchor;
-  float objectness[kQuad], floors[kQuad];
+  float objectness[kQuad], thresholds[kQuad];
 
  private:
   NMSFUSE_DEVICE Quad<T> load(int channel) const {
@@ -76,7 +80,7 @@ class Strip {
     Quad<T> quad{};
 #pragma unroll
     for (int i = 0; i < kQuad; ++i) {
-      if (open_ >> i & 1) quad.values[i] = first[i * scores_.anchor_stride];
+      if (active_ >> i & 1) quad.values[i] = first[i * scores_.anchor_stride];
     }
     return quad;
   }
@@ -84,34 +88,35 @@ class Strip {
   const Image& image_;
   const View& scores_;
   int slice_;
-  unsigned open_ = 0;
+  unsigned active_ = 0;
   bool wide_;
 };
 
 // Each returns how many keys the block wrote.
 template <class T>
-NMSFUSE_DEVICE int scan_best_class(const Image& image, const Gate& gate, const Level& level,
-                                   int tile_anchor, Key* slots) {
+NMSFUSE_DEVICE int scan_best_class(const Image& image, const ScoreFilter& filter,
+                                   const Level& level, int tile_anchor, Key* slots) {
   __shared__ Key best[kTileAnchors];
   const bool has_anchor = thread_id() < kTileAnchors;
   if (has_anchor) best[thread_id()] = kNoKey;
-  Strip<T> strip(image, gate, level, tile_anchor);
+  ThreadScores<T> scores(image, filter, level, tile_anchor);
   int channels[kQuad] = {-1, -1, -1, -1};
-  strip.each(
-      [&](int i, int channel, float value) { strip.floors[i] = value, channels[i] = channel; });
+  scores.each([&](int i, int channel, float value) {
+    scores.thresholds[i] = value, channels[i] = channel;
+  });
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < kQuad; ++i) {
     if (channels[i] >= 0) {
-      atomicMax(&best[strip.in_tile + i], make_key(strip.floors[i], channels[i]));
+      atomicMax(&best[scores.in_tile + i], make_key(scores.thresholds[i], channels[i]));
     }
   }
   __syncthreads();
   Key key = has_anchor ? best[thread_id()] : kNoKey;
   if (key != kNoKey) {
     const int anchor = tile_anchor + thread_id();
-    key = gate.admit(level.first_anchor + anchor, id_of(key), value_of(key),
-                     image.objectness(level, anchor));
+    key = filter.candidate_key(level.first_anchor + anchor, id_of(key), value_of(key),
+                               image.objectness(level, anchor));
   }
   const Prefix place = block_prefix<kScanThreads>(key != kNoKey);
   if (key != kNoKey) slots[place.before] = key;
@@ -119,19 +124,19 @@ NMSFUSE_DEVICE int scan_best_class(const Image& image, const Gate& gate, const L
 }
 
 template <class T>
-NMSFUSE_DEVICE int scan_every_class(const Image& image, const Gate& gate, const Level& level,
-                                    int tile_anchor, Key* slots) {
-  const Strip<T> strip(image, gate, level, tile_anchor);
+NMSFUSE_DEVICE int scan_every_class(const Image& image, const ScoreFilter& filter,
+                                    const Level& level, int tile_anchor, Key* slots) {
+  const ThreadScores<T> scores(image, filter, level, tile_anchor);
   int count = 0;
-  strip.each([&](int, int, float) { ++count; });
+  scores.each([&](int, int, float) { ++count; });
   const Prefix place = block_prefix<kScanThreads>(count);
-  // Only threads that found something read again, from the cache. A value that passed the floor
-  // and not the gate leaves kNoKey in its slot.
+  // Only threads that found something read again, from the cache. A value that passed the raw
+  // threshold but fails the exact test leaves kNoKey in its slot.
   if (count > 0) {
     Key* next = slots + place.before;
-    strip.each([&](int i, int channel, float value) {
-      const int anchor = level.first_anchor + strip.anchor + i;
-      *next++ = gate.admit(anchor, channel, value, strip.objectness[i]);
+    scores.each([&](int i, int channel, float value) {
+      const int anchor = level.first_anchor + scores.anchor + i;
+      *next++ = filter.candidate_key(anchor, channel, value, scores.objectness[i]);
     });
   }
   return place.total;
@@ -142,7 +147,7 @@ template <bool kEveryClass>
 __global__ void __launch_bounds__(kScanThreads, 2)
     scan_kernel(const __grid_constant__ Job job, const __grid_constant__ Workspace workspace) {
   const Image image(job, static_cast<int>(blockIdx.y));
-  const Gate gate(image);
+  const ScoreFilter filter(image);
   int tile = static_cast<int>(blockIdx.x), position = 0;
   while (tile >= tiles_of(job.levels[position])) tile -= tiles_of(job.levels[position++]);
   const Level& level = job.levels[position];
@@ -153,9 +158,9 @@ __global__ void __launch_bounds__(kScanThreads, 2)
   const auto scan = [&](auto element) {
     using T = decltype(element);
     if constexpr (kEveryClass) {
-      return scan_every_class<T>(image, gate, level, tile_anchor, slots);
+      return scan_every_class<T>(image, filter, level, tile_anchor, slots);
     } else {
-      return scan_best_class<T>(image, gate, level, tile_anchor, slots);
+      return scan_best_class<T>(image, filter, level, tile_anchor, slots);
     }
   };
   const int count = level.scores.is_half ? scan(Half{}) : scan(float{});

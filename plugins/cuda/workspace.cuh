@@ -22,32 +22,32 @@ struct Tile {
 
 struct Workspace {
   // The length of each array, for one image.
-  int tile_count = 0, key_count = 0, shelf_count = 0, pool_count = 0;
+  int tile_count = 0, key_count = 0, suppressor_capacity = 0, pool_count = 0;
   Tile* tiles;
   Key* slots;  // the scan's keys, with gaps; free for other use once they are gathered
   Key* keys;
-  void* shelf;  // the candidates that suppress
-  void* pool;   // every candidate, decoded
+  void* suppressors;  // the candidates that suppress
+  void* pool;         // every candidate, decoded
   size_t bytes;
 
   Workspace(const Job& job, void* memory) {
     const Recipe& recipe = job.recipe;
     for (int i = 0; i < job.level_count; ++i) tile_count += tiles_of(job.levels[i]);
     key_count = job.anchors * job.candidates_per_anchor();
-    const int admitted = recipe.top_k ? lesser(recipe.top_k, key_count) : key_count;
+    const int taken = recipe.top_k ? min(recipe.top_k, key_count) : key_count;
     const bool selects = recipe.suppressors == Suppressors::kSelected;
     const bool stops = recipe.keeps_order() && recipe.suppressors == Suppressors::kKept;
-    if (!selects) shelf_count = stops ? lesser(recipe.max_det + kWarp, admitted) : admitted;
-    if (selects || recipe.vote != Vote::kNone) pool_count = admitted;
+    if (!selects) suppressor_capacity = stops ? min(recipe.max_det + kWarp, taken) : taken;
+    if (selects || recipe.vote != Vote::kNone) pool_count = taken;
 
     const size_t batch = job.batch;
-    const bool upright = recipe.geometry == Geometry::kBox;
-    const size_t record = upright ? sizeof(Candidate<Box>) : sizeof(Candidate<RotatedBox>);
+    const bool axis_aligned = recipe.geometry == Geometry::kBox;
+    const size_t record = axis_aligned ? sizeof(Candidate<Box>) : sizeof(Candidate<RotatedBox>);
     Arena arena(memory);
     tiles = arena.take<Tile>(batch * tile_count);
     slots = arena.take<Key>(batch * key_count);
     keys = arena.take<Key>(batch * key_count);
-    shelf = arena.take<char>(batch * shelf_count * record);
+    suppressors = arena.take<char>(batch * suppressor_capacity * record);
     pool = arena.take<char>(batch * pool_count * record);
     bytes = arena.bytes();
   }
@@ -55,17 +55,18 @@ struct Workspace {
 
 // One image's candidates and its part of the workspace.
 template <class Shape>
-struct Desk {
+struct ImageWorkspace {
   Key* keys;
-  Key* spare;
-  Candidate<Shape>* shelf;
+  Key* scratch;
+  Candidate<Shape>* suppressors;
   Candidate<Shape>* pool;
   int count = 0;  // of keys
 
-  NMSFUSE_DEVICE Desk(const Workspace& all, int64_t image)
+  NMSFUSE_DEVICE ImageWorkspace(const Workspace& all, int64_t image)
       : keys(all.keys + image * all.key_count),
-        spare(all.slots + image * all.key_count),
-        shelf(static_cast<Candidate<Shape>*>(all.shelf) + image * all.shelf_count),
+        scratch(all.slots + image * all.key_count),
+        suppressors(static_cast<Candidate<Shape>*>(all.suppressors) +
+                    image * all.suppressor_capacity),
         pool(static_cast<Candidate<Shape>*>(all.pool) + image * all.pool_count) {}
 };
 

@@ -2,7 +2,7 @@
  * attributes, inputs and outputs.
  *
  * A function that can fail returns NULL on success, and otherwise a message that stays valid
- * until the calling thread's next call. A node never changes, so threads may share one. */
+ * until the calling thread's next call. A node never changes, so threads may overlap_ratio one. */
 #ifndef NMSFUSE_H
 #define NMSFUSE_H
 

@@ -26,7 +26,7 @@ OrtStatus* guarded(Work work) noexcept {
 }
 
 // The API cannot tell a missing attribute from one of another type, so each type is tried, and
-// the core judges what was found.
+// the core validates what was found.
 Attributes attributes_of(const OrtKernelInfo* info) {
   const OrtApi& api = Ort::GetApi();
   const Ort::ConstKernelInfo reader(info);

@@ -12,6 +12,7 @@
 #include <algorithm>
 
 #include "core/node.h"
+#include "cpu/list/nms.h"
 #include "cpu/nms.h"
 
 namespace nb = nanobind;

@@ -1,4 +1,4 @@
-// Random attributes, shapes and values, fit and unfit, for the sanitizers to watch: fuzz ROUNDS.
+// Runs random attributes, shapes and values, valid and invalid, under the sanitizers: fuzz ROUNDS.
 // Whatever the parser accepts runs on every instruction set and in the CUDA emulator, in buffers
 // of the exact size. Where no rounding can differ, they must all give the same detections.
 #include <cstdio>
@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "core/node.h"
+#include "cpu/list/nms.h"
 #include "cpu/nms.h"
 #include "cuda/nms.h"
 #include "cuda_runtime.h"
@@ -24,7 +25,7 @@ T pick(std::initializer_list<T> options) {
   return options.begin()[below(static_cast<int>(options.size()))];
 }
 
-float odd_value() {
+float extreme_value() {
   return pick<float>({NAN, INFINITY, -INFINITY, FLT_MAX, -FLT_MAX, 0, -1, 1e-40f});
 }
 
@@ -33,7 +34,7 @@ class Case {
   Case() {
     choose_method();
     choose_head();
-    if (one_in(3)) spoil();
+    if (one_in(3)) corrupt();
   }
 
   Attributes attributes;
@@ -118,7 +119,7 @@ class Case {
     const size_t bytes = type == ElementType::kFloat16 ? 2 : 4;
     std::vector<char>& data = buffers_.emplace_back(size * bytes);
     for (size_t i = 0; i < size; ++i) {
-      const float real = one_in(50) ? odd_value() : scale * static_cast<float>(below(64)) / 64;
+      const float real = one_in(50) ? extreme_value() : scale * static_cast<float>(below(64)) / 64;
       const auto half = static_cast<uint16_t>(one_in(50) ? rng() : 0x3000 + below(64) * 128);
       const int32_t whole = below(static_cast<int>(scale) + 1);
       const void* source = type == ElementType::kFloat32 ? static_cast<const void*>(&real)
@@ -130,15 +131,15 @@ class Case {
     return static_cast<int>(inputs.size()) - 1;
   }
 
-  void spoil() {
+  void corrupt() {
     const auto& known = known_attributes();
-    Attribute& victim = attributes[known[below(static_cast<int>(known.size()))].name];
-    const double number = one_in(2) ? below(20) - 2 : one_in(2) ? odd_value() : 2147483647.0;
-    auto* numbers = std::get_if<std::vector<double>>(&victim);
+    Attribute& attribute = attributes[known[below(static_cast<int>(known.size()))].name];
+    const double number = one_in(2) ? below(20) - 2 : one_in(2) ? extreme_value() : 2147483647.0;
+    auto* numbers = std::get_if<std::vector<double>>(&attribute);
     if (numbers && !numbers->empty() && !one_in(4)) {
       (*numbers)[below(static_cast<int>(numbers->size()))] = number;
     } else {
-      victim = std::vector<double>(below(4), number);
+      attribute = std::vector<double>(below(4), number);
     }
   }
 
@@ -183,20 +184,21 @@ bool list_agrees() {
   list.iou = pick({0.0, 0.3, 1.0 / 3, 0.5, 0.7});
   list.size = pick({0, 1, 33, 150, 150, 400});
   std::vector<float> boxes(list.size * width), scores(list.size, 1);
-  std::vector<int64_t> groups(list.size), keys(list.size), by_place(list.size), expected;
+  std::vector<int64_t> groups(list.size), keys(list.size), spatial_order(list.size), expected;
   const int span = pick({2, 9, 40}), odds = pick({3, 80, 80});
-  for (float& value : boxes) value = one_in(odds) ? odd_value() : static_cast<float>(below(span));
+  for (float& value : boxes)
+    value = one_in(odds) ? extreme_value() : static_cast<float>(below(span));
   // The CUDA kernel takes its boxes in rank order.
   for (int i = 1; i < list.size; ++i) scores[i] = scores[i - 1] - static_cast<float>(below(2));
   for (int64_t& group : groups) group = pick<int64_t>({0, 0, INT64_MIN, INT64_MAX});
-  for (int i = 0; i < list.size; ++i) by_place[i] = list.size - 1 - i;
+  for (int i = 0; i < list.size; ++i) spatial_order[i] = list.size - 1 - i;
   list.boxes = {boxes.data(), width, 1}, list.scores = {scores.data(), 1, 1};
   if (one_in(2)) list.groups = groups.data();
 
   std::vector<char> workspace(cuda::list_workspace_size(list.size), -1), kept(list.size);
-  cuda::enqueue_place_keys(list, keys.data(), nullptr);
-  cuda::enqueue_keep(list, by_place.data(), reinterpret_cast<bool*>(kept.data()), workspace.data(),
-                     nullptr);
+  cuda::enqueue_spatial_keys(list, keys.data(), nullptr);
+  cuda::enqueue_keep(list, spatial_order.data(), reinterpret_cast<bool*>(kept.data()),
+                     workspace.data(), nullptr);
   for (int i = 0; i < list.size; ++i) {
     if (kept[i]) expected.push_back(i);
   }

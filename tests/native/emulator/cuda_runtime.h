@@ -39,7 +39,7 @@ int launches();
 
 cudaError_t run(dim3 blocks, unsigned threads, const std::function<void()>& kernel);
 int block_barrier(bool flag);
-// Waits for all 32 lanes, and returns what each of them posted.
+// Waits for all 32 lanes, and returns the value that each of them passed.
 const uint64_t* warp_exchange(uint64_t value);
 void pause();
 

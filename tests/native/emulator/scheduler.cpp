@@ -53,25 +53,25 @@ __attribute__((noipa, no_sanitize_address)) void switch_to(Context& from, Contex
   arrive(&to == &host);
 }
 
-// Results alternate between two buffers, since a fast thread may reach the next meeting while a
+// Results alternate between two buffers, since a fast thread may reach the next barrier while a
 // slow one has yet to read the last.
-struct Meeting {
+struct Barrier {
   unsigned round = 0, arrived = 0;
-  uint64_t posted[2][32] = {};
+  uint64_t values[2][32] = {};
 };
 
 struct Fiber {
   Context context;
   std::unique_ptr<char[]> stack;
   bool done = true, paused = false;
-  const Meeting* waits_at = nullptr;
+  const Barrier* waits_at = nullptr;
   unsigned waits_for = 0;
 
   bool can_run() const { return !done && !paused && !(waits_at && waits_at->round == waits_for); }
 };
 
 Fiber fibers[kMostThreads];
-Meeting block, warps[kMostThreads / 32];
+Barrier block, warps[kMostThreads / 32];
 unsigned thread_count, order_seed;
 int launch_count;
 std::mt19937 shuffler;
@@ -79,10 +79,10 @@ const std::function<void()>* running;
 
 void yield() { switch_to(fibers[threadIdx.x].context, host); }
 
-void meet(Meeting& meeting, unsigned expected) {
+void arrive_and_wait(Barrier& barrier, unsigned expected) {
   Fiber& self = fibers[threadIdx.x];
-  self.waits_at = &meeting, self.waits_for = meeting.round;
-  if (++meeting.arrived == expected) meeting.arrived = 0, ++meeting.round;
+  self.waits_at = &barrier, self.waits_for = barrier.round;
+  if (++barrier.arrived == expected) barrier.arrived = 0, ++barrier.round;
   yield();
 }
 
@@ -134,7 +134,7 @@ bool run_warp(unsigned warp, const std::vector<unsigned>& lanes) {
 bool run_block() {
   constexpr int kMostRounds = 1 << 22;
   block = {};
-  std::fill_n(warps, thread_count / 32, Meeting{});
+  std::fill_n(warps, thread_count / 32, Barrier{});
   for (unsigned i = 0; i < thread_count; ++i) fibers[i].done = false, fibers[i].waits_at = nullptr;
   for (int round = 0, ran = true; ran && round < kMostRounds; ++round) {
     ran = false;
@@ -164,18 +164,18 @@ cudaError_t run(dim3 blocks, unsigned threads, const std::function<void()>& kern
 }
 
 int block_barrier(bool flag) {
-  uint64_t& count = block.posted[block.round % 2][0];
+  uint64_t& count = block.values[block.round % 2][0];
   count = (block.arrived ? count : 0) + flag;
-  meet(block, thread_count);
+  arrive_and_wait(block, thread_count);
   return static_cast<int>(count);
 }
 
 const uint64_t* warp_exchange(uint64_t value) {
-  Meeting& warp = warps[threadIdx.x / 32];
-  uint64_t* posted = warp.posted[warp.round % 2];
-  posted[threadIdx.x % 32] = value;
-  meet(warp, 32);
-  return posted;
+  Barrier& warp = warps[threadIdx.x / 32];
+  uint64_t* values = warp.values[warp.round % 2];
+  values[threadIdx.x % 32] = value;
+  arrive_and_wait(warp, 32);
+  return values;
 }
 
 void pause() {

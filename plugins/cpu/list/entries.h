@@ -15,17 +15,18 @@ struct Entries {
   int size;
 };
 
-// Room for entries, in whole blocks. It only grows.
+// Storage for entries, in whole blocks. It only grows.
 class EntryStore {
  public:
-  void make_room(int size) {
+  void reserve(int size) {
     const size_t blocks = blocks_for(size);
     if (blocks <= blocks_.size()) return;
     *this = {};
     blocks_.resize(blocks), scores_.resize(blocks * kFanOut), ids_.resize(blocks * kFanOut);
   }
 
-  // Two views of one memory. Boxes lie one after another until Simd::pack turns their block.
+  // These are two views of the same memory. It holds consecutive boxes until Simd::pack transposes
+  // each block.
   Box* boxes() { return reinterpret_cast<Box*>(blocks_.data()); }
   BoxBlock* blocks() { return blocks_.data(); }
 
@@ -40,7 +41,7 @@ class EntryStore {
     }
   }
 
-  size_t room() const { return ids_.size(); }
+  size_t capacity() const { return ids_.size(); }
 
  private:
   std::vector<BoxBlock> blocks_;

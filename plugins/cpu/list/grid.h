@@ -1,4 +1,4 @@
-// Equal cells over the two coordinates of a box's centre, and over its size.
+// A uniform grid with three axes: the x and y of a box's centre, and its size.
 #pragma once
 
 #include "core/shapes.h"
@@ -17,7 +17,7 @@ struct Grid {
   };
 
   static NMSFUSE_INLINE Place place_of(const Box& box, float size_scale) {
-    const float size = greater(fabsf(box.x2 - box.x1), fabsf(box.y2 - box.y1));
+    const float size = max(fabsf(box.x2 - box.x1), fabsf(box.y2 - box.y1));
     return {{box.x1 + box.x2, box.y1 + box.y2, size * size_scale}};
   }
 

@@ -1,4 +1,4 @@
-#include "cpu/tiling.h"
+#include "cpu/list/tiling.h"
 
 #include <algorithm>
 #include <numeric>
@@ -22,19 +22,19 @@ struct Range {
   float extent() const { return clamped(high - low, 0.0f, FLT_MAX); }
 };
 
-// Rows that are about one leaf thick, cut finely along the longest axis. What lies outside the
-// sample's range falls into the outer cells, so a few far boxes do not coarsen the grid.
-Grid grid_for(const Entries& entries, float size_scale, bool thorough) {
+// The grid's rows are about one leaf thick, and are cut finely along the longest axis. Boxes
+// outside the sample's range fall into the outer cells, so a few outliers do not coarsen the grid.
+Grid grid_for(const Entries& entries, float size_scale, bool samples_all) {
   Range ranges[Grid::kAxes];
-  const int samples = thorough ? entries.size : 24 + entries.size / 128;
+  const int samples = samples_all ? entries.size : 24 + entries.size / 128;
   for (int i = 0; i < samples; ++i) {
-    // Steps of the golden ratio, which no period in the list's order matches.
+    // Golden-ratio steps avoid aliasing with any period in the list's order.
     const auto sample = static_cast<int>(uint64_t{i * 0x9e3779b9u} * entries.size >> 32);
-    const Grid::Place place = Grid::place_of(entries.boxes[thorough ? i : sample], size_scale);
+    const Grid::Place place = Grid::place_of(entries.boxes[samples_all ? i : sample], size_scale);
     for (int axis = 0; axis < Grid::kAxes; ++axis) {
       if (!is_finite(place.at[axis])) continue;
-      ranges[axis] = {lesser(place.at[axis], ranges[axis].low),
-                      greater(place.at[axis], ranges[axis].high)};
+      ranges[axis] = {min(place.at[axis], ranges[axis].low),
+                      max(place.at[axis], ranges[axis].high)};
     }
   }
   int axes[] = {0, 1, 2};
@@ -44,7 +44,7 @@ Grid grid_for(const Entries& entries, float size_scale, bool thorough) {
   const double length = ranges[axes[0]].extent() * (2.0 * kFanOut) / entries.size;
   const double area = length * ranges[axes[1]].extent();
   const double volume = area * ranges[axes[2]].extent();
-  double side = greater(length, std::sqrt(area));
+  double side = max(length, std::sqrt(area));
   if (ranges[axes[2]].extent() > side) side = std::cbrt(volume);
 
   Grid grid{size_scale, {}};
@@ -58,7 +58,7 @@ Grid grid_for(const Entries& entries, float size_scale, bool thorough) {
   const int rows = rows_along(axes[1]), layers = rows_along(axes[2]);
   const int wanted = entries.size > kLongRun ? kPartsOfLongRun : entries.size / kEntriesInCell;
   grid.rows = rows * layers;
-  grid.columns = greater(wanted / grid.rows, 1);
+  grid.columns = max(wanted / grid.rows, 1);
   cut(axes[0], grid.columns, 1);
   cut(axes[1], rows, grid.columns);
   cut(axes[2], layers, grid.columns * rows);
@@ -84,7 +84,7 @@ void scatter(const Entries& entries, const uint16_t* cells, int* starts, EntrySt
   for (int i = 0; i < size; ++i) {
     const int position = starts[cells[i]]++;
     if constexpr (kFetchesAhead) {
-      // The processor follows only a few streams by itself.
+      // The hardware prefetcher follows only a few streams.
       prefetch(boxes + i, 2048);
       prefetch(to_boxes + position, 64), prefetch(to_scores + position, 32);
       prefetch(to_ids + position, 32);
@@ -97,28 +97,28 @@ void scatter(const Entries& entries, const uint16_t* cells, int* starts, EntrySt
 
 }  // namespace
 
-void Tiler::sort(const Simd& simd, const Entries& entries, const Reacher& reacher,
-                 EntryStore& sorted, EntryStore& spare) {
-  sorted.make_room(entries.size);
+void Tiler::sort(const Simd& simd, const Entries& entries, const BoxShrinker& shrinker,
+                 EntryStore& sorted, EntryStore& scratch) {
+  sorted.reserve(entries.size);
   if (entries.size <= kShortRun) return copy(entries, sorted);
   if (cells_.size() < size_t(entries.size)) cells_.resize(entries.size);
   runs_.clear();
-  spread(simd, entries, reacher, {0, entries.size, false, false}, sorted);
+  bucket_sort(simd, entries, shrinker, {0, entries.size, false, false}, sorted);
   while (!runs_.empty()) {
     const Run run = runs_.back();
     runs_.pop_back();
-    spare.make_room(run.size);
+    scratch.reserve(run.size);
     copy({sorted.boxes() + run.first, sorted.scores() + run.first, sorted.ids() + run.first,
           run.size},
-         spare);
-    spread(simd, spare.first(run.size), reacher, run, sorted);
+         scratch);
+    bucket_sort(simd, scratch.first(run.size), shrinker, run, sorted);
   }
 }
 
 // A counting sort by cell.
-void Tiler::spread(const Simd& simd, const Entries& entries, const Reacher& reacher, const Run& run,
-                   EntryStore& sorted) {
-  const Grid grid = grid_for(entries, reacher.share_of_side(), run.thorough);
+void Tiler::bucket_sort(const Simd& simd, const Entries& entries, const BoxShrinker& shrinker,
+                        const Run& run, EntryStore& sorted) {
+  const Grid grid = grid_for(entries, shrinker.side_scale(), run.samples_all);
   const int size = entries.size;
   uint16_t* const cells = cells_.data();
   simd.locate(entries.boxes, size, grid, cells);
@@ -134,8 +134,8 @@ void Tiler::spread(const Simd& simd, const Entries& entries, const Reacher& reac
     int* start = starts + row * grid.columns + (backwards ? grid.columns - 1 : 0);
     for (int column = 0; column < grid.columns; ++column) {
       const int count = start[column * step];
-      if (count > kShortRun && !(run.thorough && count == size)) {
-        runs_.push_back({next, count, backwards, !run.thorough && count > size / 2});
+      if (count > kShortRun && !(run.samples_all && count == size)) {
+        runs_.push_back({next, count, backwards, !run.samples_all && count > size / 2});
       }
       start[column * step] = next;
       next += count;

@@ -1,7 +1,8 @@
-// Greedy NMS with no sort by score. A live box that no better live one overlaps is kept, whatever
-// happens elsewhere, and all that it overlaps is removed. To find such a box, climb from any box to
-// the best that overlaps it, and so on. Each kept box removes just one step of the climb, so there
-// are at most three searches for each, and the boxes can be taken in spatial order.
+// Greedy NMS by local maxima, with no sort by score. A remaining box that no better remaining box
+// overlaps is kept whatever happens elsewhere, and the boxes that it overlaps are removed. To find
+// such a maximum, start at any box and step to the best box that overlaps it until none is better.
+// Keeping it removes only the previous step of that path, so each kept box costs at most three
+// searches, and the boxes can be visited in spatial order, which suits the cache.
 #pragma once
 
 #include <type_traits>
@@ -10,22 +11,22 @@
 #include "core/key.h"
 #include "core/list.h"
 #include "core/overlap.h"
-#include "cpu/packed_tree.h"
-#include "cpu/tiling.h"
+#include "cpu/list/packed_tree.h"
+#include "cpu/list/tiling.h"
 
 namespace nmsfuse::cpu {
 
-struct Contact {
+struct LeafHits {
   int leaf;
   uint32_t lanes;
 };
 
-struct ClimbBuffers {
-  EntryStore sorted, spare;
+struct LocalMaximumBuffers {
+  EntryStore sorted, scratch;
   Tiler tiler;
   PackedTree tree;
-  std::vector<int> climb;
-  std::vector<Contact> contacts;
+  std::vector<int> path;
+  std::vector<LeafHits> hits;
 };
 
 template <class Real>
@@ -33,21 +34,21 @@ float finite_float(Real value) {
   return static_cast<float>(clamped<Real>(value, -FLT_MAX, FLT_MAX));
 }
 
-// The tree holds upright float boxes as they are, and a vector loop decides their overlaps. Of
-// other shapes it holds the reaches, and each pair that touches is decided on its own.
+// The tree holds axis-aligned float32 boxes as they are, and a vector loop computes their overlaps.
+// For other shapes it holds shrunk boxes, and each pair that touches is computed on its own.
 template <template <class> class Shape, class Real>
-class Climber {
+class LocalMaximumNms {
  public:
-  Climber(const BoxList& list, const Simd& simd, ClimbBuffers& buffers)
+  LocalMaximumNms(const BoxList& list, const Simd& simd, LocalMaximumBuffers& buffers)
       : list_(list),
         simd_(simd),
         buffers_(buffers),
         sorted_(buffers.sorted),
         tree_(buffers.tree),
         limit_(static_cast<Real>(list.iou)),
-        reacher_(Recipe{}, static_cast<float>(list.iou)),
-        entry_reacher_(kIsPlain ? reacher_ : Reacher(Recipe{}, 0)) {
-    if (kIsRotated) turned_.resize(list.size);
+        shrinker_(Recipe{}, static_cast<float>(list.iou)),
+        entry_shrinker_(kIsPlain ? shrinker_ : BoxShrinker(Recipe{}, 0)) {
+    if (kIsRotated) rotated_.resize(list.size);
   }
 
   // Adds the kept boxes' keys to `kept`. `members` are positions in the list; null means all.
@@ -57,22 +58,23 @@ class Climber {
     if (entries.size == 1 && entries.ids) {
       return kept.push_back(make_key(*entries.scores, *entries.ids));
     }
-    buffers_.tiler.sort(simd_, entries, entry_reacher_, sorted_, buffers_.spare);
-    tree_.build(simd_, sorted_, entries.size, entry_reacher_);
+    buffers_.tiler.sort(simd_, entries, entry_shrinker_, sorted_, buffers_.scratch);
+    tree_.build(simd_, sorted_, entries.size, entry_shrinker_);
     const int leaves = blocks_for(entries.size);
-    if (buffers_.contacts.size() < size_t(leaves)) buffers_.contacts.resize(leaves);
+    if (buffers_.hits.size() < size_t(leaves)) buffers_.hits.resize(leaves);
     for (int leaf = 0; leaf < leaves; ++leaf) {
       if (leaf + kLookAhead < leaves) sorted_.prefetch_block(leaf + kLookAhead);
-      if (leaf % kFanOut == 0) tree_.focus_on(leaf);
+      if (leaf % kFanOut == 0) tree_.cache_neighbours_of(leaf);
       while (tree_.live(leaf)) {
         const int first = leaf * kFanOut;
-        climb_from(first + simd_.best_lane(sorted_.scores() + first, tree_.live(leaf)), kept);
+        ascend_from(first + simd_.best_lane(sorted_.scores() + first, tree_.live(leaf)), kept);
       }
     }
   }
 
  private:
-  // In leaves. Searches reach into the next row of the grid, which is seldom farther on.
+  // This many leaves are prefetched. Searches extend into the next row of the grid, which is seldom
+  // farther ahead.
   static constexpr int kLookAhead = 384;
   static constexpr bool kIsPlain = std::is_same_v<Shape<Real>, Box>;
   static constexpr bool kIsRotated = std::is_same_v<Shape<Real>, Rotated<Real>>;
@@ -83,21 +85,21 @@ class Climber {
         scores.row_stride == 1 && !scores.is_double) {
       return {static_cast<const Box*>(boxes.data), scores.row<float>(0), nullptr, count};
     }
-    EntryStore& store = buffers_.spare;
-    store.make_room(count);
+    EntryStore& store = buffers_.scratch;
+    store.reserve(count);
     int size = 0;
     for (int i = 0; i < count; ++i) {
       const int id = members ? members[i] : i;
       const double score = list_.score(id);
       Shape<Real> shape;
       if (!list_.read(id, shape) || !is_finite(score)) continue;
-      if constexpr (kIsRotated) turned_[id] = shape;
+      if constexpr (kIsRotated) rotated_[id] = shape;
       if constexpr (kIsPlain) {
         store.boxes()[size] = shape;
       } else {
-        const Reach reach = reacher_(shape);
-        store.boxes()[size] = {finite_float(reach.x1), finite_float(reach.y1),
-                               finite_float(reach.x2), finite_float(reach.y2)};
+        const ShrunkBox shrunk = shrinker_(shape);
+        store.boxes()[size] = {finite_float(shrunk.x1), finite_float(shrunk.y1),
+                               finite_float(shrunk.x2), finite_float(shrunk.y2)};
       }
       store.scores()[size] = finite_float(score);
       store.ids()[size++] = id;
@@ -105,63 +107,64 @@ class Climber {
     return store.first(size);
   }
 
-  void climb_from(int top, std::vector<Key>& kept) {
-    std::vector<int>& below = buffers_.climb;
-    below.clear();
+  void ascend_from(int top, std::vector<Key>& kept) {
+    std::vector<int>& path = buffers_.path;
+    path.clear();
     while (true) {
       const int best = best_overlapping(top);
       if (best != top) {
-        below.push_back(top);
+        path.push_back(top);
         top = best;
         continue;
       }
       keep(top, kept);
-      // That removed the step below it and no other, which would have climbed straight to it.
-      if (below.size() < 2) return;
-      below.pop_back();
-      top = below.back();
-      below.pop_back();
+      // That removed only the previous step. An earlier one that overlapped it would have stepped
+      // straight to it.
+      if (path.size() < 2) return;
+      path.pop_back();
+      top = path.back();
+      path.pop_back();
     }
   }
 
-  // The best of a live entry and those that overlap it. Notes their leaves in `contacts`.
+  // Returns the best of an entry and the remaining ones that overlap it. Records those in `hits`.
   int best_overlapping(int entry) {
     const Box box = sorted_.blocks()[entry / kFanOut][entry % kFanOut];
     const Shape<Real> shape = shape_of(entry);
-    Contact* contact = buffers_.contacts.data();
+    LeafHits* hit = buffers_.hits.data();
     int best = entry;
     if (list_.can_be_suppressed(shape)) {
-      tree_.each_near(entry_reacher_(box), [&](int leaf) {
+      tree_.each_near(entry_shrinker_(box), [&](int leaf) {
         const BoxBlock& block = sorted_.blocks()[leaf];
         const float* scores = sorted_.scores() + leaf * kFanOut;
         uint32_t lanes = kIsPlain ? simd_.overlapping(block, box, static_cast<float>(limit_))
                                   : simd_.touching(block, box);
         lanes &= tree_.live(leaf) & ~(uint32_t{leaf == entry / kFanOut} << entry % kFanOut);
-        *contact++ = {leaf, lanes};
+        *hit++ = {leaf, lanes};
         for (lanes &= simd_.at_least(scores, sorted_.scores()[best]); lanes; lanes &= lanes - 1) {
-          const int rival = leaf * kFanOut + lowest_bit(lanes);
-          if (is_better(rival, best) && (kIsPlain || suppresses(shape_of(rival), shape))) {
-            best = rival;
+          const int other = leaf * kFanOut + lowest_bit(lanes);
+          if (is_better(other, best) && (kIsPlain || suppresses(shape_of(other), shape))) {
+            best = other;
           }
         }
       });
     }
-    contacts_end_ = contact;
+    hits_end_ = hit;
     return best;
   }
 
-  // `entry` is the one that was searched for last.
+  // `entry` must be the argument of the last `best_overlapping`, whose hits this reuses.
   void keep(int entry, std::vector<Key>& kept) {
     kept.push_back(make_key(sorted_.scores()[entry], sorted_.ids()[entry]));
     tree_.remove(entry / kFanOut, 1u << entry % kFanOut);
     const Shape<Real> shape = shape_of(entry);
-    for (const Contact* contact = buffers_.contacts.data(); contact != contacts_end_; ++contact) {
-      uint32_t beaten = contact->lanes;
-      for (uint32_t lanes = kIsPlain ? 0 : beaten; lanes; lanes &= lanes - 1) {
+    for (const LeafHits* hit = buffers_.hits.data(); hit != hits_end_; ++hit) {
+      uint32_t suppressed = hit->lanes;
+      for (uint32_t lanes = kIsPlain ? 0 : suppressed; lanes; lanes &= lanes - 1) {
         const int lane = lowest_bit(lanes);
-        beaten ^= uint32_t{!suppresses(shape, shape_of(contact->leaf * kFanOut + lane))} << lane;
+        suppressed ^= uint32_t{!suppresses(shape, shape_of(hit->leaf * kFanOut + lane))} << lane;
       }
-      tree_.remove(contact->leaf, beaten);
+      tree_.remove(hit->leaf, suppressed);
     }
   }
 
@@ -177,7 +180,7 @@ class Climber {
 
   Shape<Real> shape_of(int entry) const {
     if constexpr (kIsPlain) return sorted_.blocks()[entry / kFanOut][entry % kFanOut];
-    if constexpr (kIsRotated) return turned_[sorted_.ids()[entry]];
+    if constexpr (kIsRotated) return rotated_[sorted_.ids()[entry]];
     Shape<Real> shape;
     list_.read(sorted_.ids()[entry], shape);
     return shape;
@@ -185,13 +188,13 @@ class Climber {
 
   const BoxList& list_;
   const Simd& simd_;
-  ClimbBuffers& buffers_;
+  LocalMaximumBuffers& buffers_;
   EntryStore& sorted_;
   PackedTree& tree_;
   const Real limit_;
-  const Reacher reacher_, entry_reacher_;
-  std::vector<Shape<Real>> turned_;  // by id, to take each sine once
-  const Contact* contacts_end_ = nullptr;
+  const BoxShrinker shrinker_, entry_shrinker_;
+  std::vector<Shape<Real>> rotated_;  // by id, so that each sine is computed once
+  const LeafHits* hits_end_ = nullptr;
 };
 
 }  // namespace nmsfuse::cpu
