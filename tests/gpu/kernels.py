@@ -46,7 +46,7 @@ def dense_lists(build, size):
 
 def graph_replay(build):
     layout = Layout.plain(1)
-    node = cuda.Node(build.kernels, Settings(iou=0.5).recipe(1), layout, build.device)
+    node = cuda.CudaKernel(build.kernels, Settings(iou=0.5).recipe(1), layout, build.device)
     boxes, scores = build.tensors(layout, one_image(CHAIN[0], [0, 0, 0]))
     node.run([boxes, scores])
     graph = torch.cuda.CUDAGraph()

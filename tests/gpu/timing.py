@@ -53,7 +53,7 @@ def microseconds(call, repeats=30):
 
 def in_graph(kernels, recipe, batches, layout=HEAD):
     """Each replay goes through all batches, so that none is timed from a warm cache alone."""
-    node, graph = cuda.Node(kernels, recipe, layout, "cuda"), torch.cuda.CUDAGraph()
+    node, graph = cuda.CudaKernel(kernels, recipe, layout, "cuda"), torch.cuda.CUDAGraph()
     node.run([batches[0]])
     with torch.cuda.graph(graph):
         for batch in batches:

@@ -104,7 +104,9 @@ class _Plan:
         if device not in self._on_devices:
             from nmsfuse.ops import cuda
 
-            self._on_devices[device] = cuda.Node(cuda.kernels(), self._recipe, self._layout, device)
+            self._on_devices[device] = cuda.CudaKernel(
+                cuda.kernels(), self._recipe, self._layout, device
+            )
         return self._on_devices[device].run(inputs)
 
     def _on_masks(self, inputs: list[Any], as_tensors: bool) -> Detections[Any]:

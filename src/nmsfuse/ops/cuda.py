@@ -74,7 +74,7 @@ def c_tensors(tensors: Sequence[Tensor]) -> Any:
 
 
 class Kernels:
-    """The C library. A build of it for the emulator takes CPU tensors instead."""
+    """The loaded C library. A build of it for the emulator takes CPU tensors instead."""
 
     def __init__(self, path: str) -> None:
         self.library = ctypes.CDLL(path)
@@ -102,7 +102,7 @@ class Kernels:
     def keep(self, boxes: Tensor, scores: Tensor, groups: Tensor | None, iou: float) -> Tensor:
         """Greedy NMS with no limit. Only sizing the result waits for the device."""
         order = scores.argsort(descending=True, stable=True)
-        # The kernel passes over a box that is not finite.
+        # The kernel skips boxes that are not finite, so that is how such scores are dropped.
         ranked = torch.where(scores.isfinite()[:, None], boxes, torch.nan)[order].contiguous()
         groups = None if groups is None else groups[order]
         size, width = ranked.shape
@@ -119,7 +119,9 @@ class Kernels:
         return order[kept]
 
 
-class Node:
+class CudaKernel:
+    """A recipe and a layout on the CUDA kernel. `CpuKernel` is its counterpart."""
+
     def __init__(self, kernels: Kernels, recipe: Recipe, layout: Layout, device: Any) -> None:
         self._kernels, self._recipe, self._handle = kernels, recipe, c_void_p()
         node = describe_node(recipe, layout)
@@ -146,6 +148,9 @@ class Node:
         return outputs
 
 
+Node = CudaKernel  # the name that tests/support/on_cuda.py uses
+
+
 @functools.cache
 def kernels() -> Kernels:
     return Kernels(library_path("cuda"))
@@ -153,6 +158,6 @@ def kernels() -> Kernels:
 
 @contextlib.contextmanager
 def on_device_of(tensor: Tensor) -> Iterator[c_void_p]:
-    """Gives the stream."""
+    """Make the tensor's device the current one, and yield its current stream."""
     with torch.cuda.device_of(tensor):
         yield c_void_p(torch.cuda.current_stream().cuda_stream if tensor.is_cuda else None)

@@ -36,7 +36,7 @@ def nms_rotated(
 
 
 def is_tensor(value: object) -> bool:
-    """With no import of torch for those who do not use it."""
+    """This does not import torch, which users of arrays need not have."""
     return type(value) is not np.ndarray and isinstance(
         value, getattr(sys.modules.get("torch"), "Tensor", ())
     )

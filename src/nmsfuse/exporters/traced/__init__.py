@@ -1,6 +1,6 @@
 """Every method as tensor-only PyTorch with static shapes, which exports to standard ONNX.
 
-Candidates lie along the last axis: values are [B,1,n] and boxes [B,width,n].
+CandidateColumns lie along the last axis: values are [B,1,n] and boxes [B,width,n].
 """
 
 from nmsfuse.exporters.traced.module import TracedNMS

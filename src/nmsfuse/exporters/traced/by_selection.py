@@ -1,4 +1,4 @@
-"""One selection a round over all candidates: Soft-NMS, Softer-NMS, R-NMS, and plain greedy."""
+"""The schedule that selects one box a round: Soft-NMS, Softer-NMS, R-NMS and plain greedy NMS."""
 
 from typing import NamedTuple
 
@@ -7,31 +7,31 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from nmsfuse.exporters.traced import effects
-from nmsfuse.exporters.traced.candidates import Candidates, Head
+from nmsfuse.exporters.traced.candidates import CandidateColumns, HeadDecoder
 from nmsfuse.exporters.traced.control import any_of, repeat
-from nmsfuse.exporters.traced.numbers import DEAD, is_positive, pick, sigmoid
+from nmsfuse.exporters.traced.numbers import NO_RANK, is_positive, pick, sigmoid
 from nmsfuse.exporters.traced.ordering import Ranking, best_positions, first_best
 from nmsfuse.exporters.traced.overlap import overlap, proximity
-from nmsfuse.exporters.traced.tiles import Waiting
+from nmsfuse.exporters.traced.tiles import RemainingRanks
 
 # Most images have no more candidates than this, and then only those are decoded and compared.
 FEW = 512
 
 
 class _Progress(NamedTuple):
-    standings: Tensor  # [B,S,n]: the current score, or the rank if none decays; DEAD once gone
+    sort_keys: Tensor  # [B,S,n]: the current score, or the rank if none decays; NO_RANK once gone
     results: Ranking
     row: Tensor
 
 
-def by_selection(head: Head, rounds: int | None) -> tuple[Ranking, Tensor | None]:
-    """The results, and if unrolled, whether each image's are those of a loop with no limits."""
+def by_selection(head: HeadDecoder, rounds: int | None) -> tuple[Ranking, Tensor | None]:
+    """Return the results and, if unrolled, whether the limits left each image's unchanged."""
     recipe, first_row = head.recipe, head.steps(1)
     if not recipe.top_k:
         if statically_known_true(head.read.anchors <= 2 * FEW):
             return _run(head, head.load(None), first_row).results, None
-        few, rest = Waiting.of(head, FEW).take(head, FEW)
-        has_more = rest.best() > DEAD
+        few, rest = RemainingRanks.of(head, FEW).take(head, FEW)
+        has_more = rest.best() > NO_RANK
         skipped_rows = any_of(has_more).long() * recipe.max_det
         results = _run(head, _only_real(few), first_row + skipped_rows, is_gathered=True).results
         return over_all_if(head, has_more, results), None
@@ -42,14 +42,14 @@ def by_selection(head: Head, rounds: int | None) -> tuple[Ranking, Tensor | None
     if rounds is None:
         return end.results, None
     # What top_k left out does not matter if it could neither be selected nor vote.
-    needs_none = ~(best_left_out > DEAD)
+    needs_none = ~(best_left_out > NO_RANK)
     if recipe.vote == "none":
         needs_none = needs_none | (best_left_out < end.results.scores[:, :, -1:])
-    return end.results, needs_none & ~_is_open(head, end)
+    return end.results, needs_none & ~_is_unfinished(head, end)
 
 
-def over_all_if(head: Head, is_needed: Tensor, otherwise: Ranking) -> Ranking:
-    """Selection over every anchor if any image needs it.
+def over_all_if(head: HeadDecoder, is_needed: Tensor, otherwise: Ranking) -> Ranking:
+    """Run the selection over every anchor if any image needs it.
 
     It is a loop of one round or none, since TensorRT cannot build this loop inside an If. TensorRT
     nests loops by what they read, so the inner one starts from the outer one's counter.
@@ -70,33 +70,33 @@ def over_all_if(head: Head, is_needed: Tensor, otherwise: Ranking) -> Ranking:
 
 
 def _run(
-    head: Head,
-    pool: Candidates,
+    head: HeadDecoder,
+    pool: CandidateColumns,
     first_row: Tensor,
     rounds: int | None = None,
     *,
     is_gathered: bool = False,
 ) -> _Progress:
-    """A gathered pool is one row in any order. In another, a candidate's id gives its place."""
-    standings = pool.ranks
+    """A gathered pool is one row in any order. Otherwise a candidate's id gives its position."""
+    sort_keys = pool.ranks
     if head.recipe.decay != "none":
-        standings = torch.where(pool.scores > pool.floors, pool.scores, DEAD)
+        sort_keys = torch.where(pool.scores > pool.min_scores, pool.scores, NO_RANK)
     return repeat(
-        lambda now: _is_open(head, now),
+        lambda now: _is_unfinished(head, now),
         lambda now: _select(head, pool, now, is_gathered),
-        _Progress(standings, Ranking.empty(head.like, head.width, head.recipe.max_det), first_row),
+        _Progress(sort_keys, Ranking.empty(head.like, head.width, head.recipe.max_det), first_row),
         rounds,
     )
 
 
-def _is_open(head: Head, now: _Progress) -> Tensor:
-    best = _flat(now.standings).amax(dim=2, keepdim=True)
-    return (best > DEAD) & (now.row < head.recipe.max_det)
+def _is_unfinished(head: HeadDecoder, now: _Progress) -> Tensor:
+    best = _flat(now.sort_keys).amax(dim=2, keepdim=True)
+    return (best > NO_RANK) & (now.row < head.recipe.max_det)
 
 
-def _only_real(pool: Candidates) -> Candidates:
-    """Spare columns repeat some anchor. They get no score, and an id that is nobody's."""
-    is_real = pool.ranks > DEAD
+def _only_real(pool: CandidateColumns) -> CandidateColumns:
+    """Padding columns repeat a real anchor, so clear their scores and ids."""
+    is_real = pool.ranks > NO_RANK
     return pool._replace(
         scores=torch.where(is_real, pool.scores, 0), ids=torch.where(is_real, pool.ids, -1)
     )
@@ -113,34 +113,38 @@ def _at(values: Tensor, classes: Tensor, anchors: Tensor) -> Tensor:
     return pick(_flat(values).expand(index.shape[0], -1, -1), index)
 
 
-def _gathered(pool: Candidates, classes: Tensor, anchors: Tensor, head: Head) -> Candidates:
+def _gathered(
+    pool: CandidateColumns, classes: Tensor, anchors: Tensor, head: HeadDecoder
+) -> CandidateColumns:
     length = pool.ranks.shape[2]
     own_boxes = head.layout.per_class_boxes and pool.ranks.shape[1] > 1
     plain = [_at(values, classes, anchors) for values in pool[:-2]]
     boxes = pick(pool.boxes, classes * length + anchors if own_boxes else anchors)
     variances = pick(pool.variances, anchors) if head.layout.variances else pool.variances
-    return Candidates(*[*plain, boxes, variances])
+    return CandidateColumns(*[*plain, boxes, variances])
 
 
-def _top_k(head: Head, pool: Candidates) -> tuple[Candidates, Tensor]:
+def _top_k(head: HeadDecoder, pool: CandidateColumns) -> tuple[CandidateColumns, Tensor]:
     """The best `top_k` candidates, and the best score among the others."""
     size, sets = head.recipe.top_k, pool.ranks.shape[1]
-    ranks = torch.nn.functional.pad(_flat(pool.ranks.mT), (0, size), value=DEAD)
+    ranks = torch.nn.functional.pad(_flat(pool.ranks.mT), (0, size), value=NO_RANK)
     chosen = best_positions(ranks, size, head.steps(ranks.shape[2]), ranks.shape[2])
-    is_real = pick(ranks, chosen) > DEAD
-    rest = ranks.scatter(2, chosen, torch.full_like(chosen, DEAD, dtype=torch.float32))
+    is_real = pick(ranks, chosen) > NO_RANK
+    rest = ranks.scatter(2, chosen, torch.full_like(chosen, NO_RANK, dtype=torch.float32))
     left_out = rest.amax(dim=2, keepdim=True)
     if head.ranks_logits:
-        left_out = torch.where(left_out > DEAD, sigmoid(left_out), DEAD)
+        left_out = torch.where(left_out > NO_RANK, sigmoid(left_out), NO_RANK)
     chosen = torch.where(is_real, chosen, 0)
     anchors = chosen // sets
     best = _gathered(pool, chosen - anchors * sets, anchors, head)
-    return _only_real(best._replace(ranks=torch.where(is_real, best.ranks, DEAD))), left_out
+    return _only_real(best._replace(ranks=torch.where(is_real, best.ranks, NO_RANK))), left_out
 
 
-def _select(head: Head, pool: Candidates, now: _Progress, is_gathered: bool) -> _Progress:
-    recipe, (sets, length) = head.recipe, now.standings.shape[1:]
-    best, top_id = first_best(_flat(now.standings), _flat(pool.ids), head.id_limit, 2)
+def _select(
+    head: HeadDecoder, pool: CandidateColumns, now: _Progress, is_gathered: bool
+) -> _Progress:
+    recipe, (sets, length) = head.recipe, now.sort_keys.shape[1:]
+    best, top_id = first_best(_flat(now.sort_keys), _flat(pool.ids), head.id_limit, 2)
     is_top = pool.ids == top_id
     if is_gathered:
         anchor = torch.where(is_top, head.steps(length), 0).amax(dim=2, keepdim=True)
@@ -149,8 +153,8 @@ def _select(head: Head, pool: Candidates, now: _Progress, is_gathered: bool) -> 
         anchor = top_id // head.layout.classes
         label = top_id - anchor * head.layout.classes
     top = _gathered(pool, label, anchor, head)
-    standings = torch.where(is_top, DEAD, now.standings)
-    peers = (standings > DEAD) & (pool.groups == top.groups)
+    sort_keys = torch.where(is_top, NO_RANK, now.sort_keys)
+    same_group = (sort_keys > NO_RANK) & (pool.groups == top.groups)
 
     def for_each_box(measure: Tensor) -> Tensor:
         return measure.reshape(measure.shape[0], -1, length)
@@ -161,32 +165,34 @@ def _select(head: Head, pool: Candidates, now: _Progress, is_gathered: bool) -> 
         by_side = (
             weights[:, None] if variances is None else weights[:, None] / variances[:, :, None]
         )
-        return effects.ballots(box, pool.boxes, by_side.flatten(2)[:, :, None])
+        return effects.vote_sums(box, pool.boxes, by_side.flatten(2)[:, :, None])
 
     box = reported = top.boxes
     if recipe.vote == "relocation":
-        near = peers & (for_each_box(proximity(box, pool.boxes)) < recipe.proximity)
+        near = same_group & (for_each_box(proximity(box, pool.boxes)) < recipe.proximity)
         box = reported = effects.moved(box, float(recipe.include_top), votes_for(box, near.float()))
     overlaps = for_each_box(overlap(box, pool.boxes, recipe))
     overlaps = torch.where(is_positive(overlaps), overlaps, 0)
     if recipe.vote == "variance":
-        votes = peers & effects.may_vote(overlaps, top.thresholds, recipe)
+        votes = same_group & effects.may_vote(overlaps, top.thresholds, recipe)
         weights = torch.where(votes, effects.variance_closeness(overlaps, recipe), 0)
         reported = effects.moved(box, 1, votes_for(box, weights, pool.variances / top.variances))
 
     if recipe.decay == "none":
         score = top.scores
-        standings = torch.where(peers & (overlaps > top.thresholds), DEAD, standings)
+        sort_keys = torch.where(same_group & (overlaps > top.thresholds), NO_RANK, sort_keys)
     else:
         score = best
-        lowered = standings * effects.decay_factors(overlaps, top.thresholds, box, box, recipe)
-        standings = torch.where(peers, torch.where(lowered > pool.floors, lowered, DEAD), standings)
+        lowered = sort_keys * effects.decay_factors(overlaps, top.thresholds, box, box, recipe)
+        sort_keys = torch.where(
+            same_group, torch.where(lowered > pool.min_scores, lowered, NO_RANK), sort_keys
+        )
 
-    here = (head.steps(recipe.max_det) == now.row) & (best > DEAD)
+    here = (head.steps(recipe.max_det) == now.row) & (best > NO_RANK)
     scores, ids, boxes, _ = now.results
     results = Ranking(
         torch.where(here, score, scores),
         torch.where(here, top_id, ids),
         torch.where(here, reported, boxes),
     )
-    return _Progress(standings, results, now.row + 1)
+    return _Progress(sort_keys, results, now.row + 1)

@@ -1,4 +1,4 @@
-"""From a head's raw values to candidates."""
+"""Filters and decodes raw head outputs into candidates."""
 
 import math
 from collections.abc import Mapping
@@ -9,27 +9,27 @@ from torch import Tensor
 
 from nmsfuse.exporters.traced.control import replace_if
 from nmsfuse.exporters.traced.decoding import decode
-from nmsfuse.exporters.traced.gather import Reader
-from nmsfuse.exporters.traced.numbers import DEAD, all_finite, is_finite, sigmoid
+from nmsfuse.exporters.traced.gather import FieldReader
+from nmsfuse.exporters.traced.numbers import NO_RANK, all_finite, is_finite, sigmoid
 from nmsfuse.exporters.traced.ordering import first_best
 from nmsfuse.spec import BOX_WIDTH, Layout, Recipe
 from nmsfuse.spec.recipe import MIN_VARIANCE
 
 
-class Candidates(NamedTuple):
+class CandidateColumns(NamedTuple):
     """Values broadcast to [B,S,n], where S is 1, or the classes if each anchor has them all."""
 
     ids: Tensor  # anchor * classes + class
     groups: Tensor
-    ranks: Tensor  # DEAD for what is no candidate
+    ranks: Tensor  # NO_RANK where there is no candidate
     scores: Tensor
-    floors: Tensor
+    min_scores: Tensor
     thresholds: Tensor
     boxes: Tensor  # [B,width,n], or [B,width,S*n] with a box for each class
     variances: Tensor  # [B,4,n]
 
 
-class Head:
+class HeadDecoder:
     def __init__(
         self,
         recipe: Recipe,
@@ -38,7 +38,7 @@ class Head:
         tables: Mapping[str, Tensor],
     ) -> None:
         self.recipe, self.layout, self.tables = recipe, layout, tables
-        self.read = Reader(layout, tensors)
+        self.read = FieldReader(layout, tensors)
         self.like = tensors[layout.inputs[0]]
         self.every_class = recipe.multi_label and layout.score_channels > 1
         self.ranks_logits = layout.logits and layout.levels[0].objectness is None
@@ -55,7 +55,7 @@ class Head:
         return torch.arange(count, device=self.like.device)[None, None]
 
     def rough_ranks(self) -> Tensor:
-        """[B,S,N], with no box decoded. It holds every candidate, and may hold more."""
+        """Rank [B,S,N] without decoding any box, so some may turn out to be no candidate."""
         if self.every_class:
             values = self.read.of_levels("scores", self.layout.score_channels, None)
         elif self.layout.score_channels == 1:
@@ -65,10 +65,10 @@ class Head:
             values = self.read.row_maxima(masked=False)
             suspect = ~is_finite(self.read.total())
             values = replace_if(suspect, lambda: self.read.row_maxima(masked=True), values)
-        return self._ranks_and_scores(values, None, self._lowest_limit())[0]
+        return self._ranks_and_scores(values, None, self._lowest_threshold())[0]
 
-    def load(self, anchors: Tensor | None, channels: Tensor | None = None) -> Candidates:
-        """The given classes of the given anchors; by default the classes that `rough_ranks` has."""
+    def load(self, anchors: Tensor | None, channels: Tensor | None = None) -> CandidateColumns:
+        """Decode the given anchors and classes. The default is those that `rough_ranks` ranks."""
         recipe, layout = self.recipe, self.layout
         values, classes = self._values_and_classes(anchors, channels)
         limits = self._threshold(layout.score_threshold, recipe.score)
@@ -88,16 +88,18 @@ class Head:
             variances = self.read.of_head(layout.variances, 4, anchors)
             known = all_finite(variances)
             valid, variances = valid & known, torch.where(known, variances, 1).clamp(MIN_VARIANCE)
-        ranks = torch.where(valid, ranks, DEAD)
+        ranks = torch.where(valid, ranks, NO_RANK)
 
         groups = self._lookup("class_groups", classes) if recipe.class_groups else classes
         numbers = self.steps(self.read.anchors) if anchors is None else anchors
-        return Candidates(
+        return CandidateColumns(
             ids=numbers * layout.classes + classes,
             groups=torch.zeros_like(groups) if recipe.agnostic else groups,
             ranks=ranks,
-            scores=torch.where(ranks > DEAD, scores, 0),
-            floors=limits if recipe.min_score < 0 else torch.full_like(limits, recipe.min_score),
+            scores=torch.where(ranks > NO_RANK, scores, 0),
+            min_scores=limits
+            if recipe.min_score < 0
+            else torch.full_like(limits, recipe.min_score),
             thresholds=thresholds,
             boxes=boxes,
             variances=variances,
@@ -113,13 +115,15 @@ class Head:
         if layout.labels:
             labels = self.read.of_head(layout.labels, 1, anchors)
             known = (labels < layout.classes) & ~(labels < 0)
-            return torch.where(known, values, DEAD), torch.where(known, labels, 0).long()
+            return torch.where(known, values, NO_RANK), torch.where(known, labels, 0).long()
         if layout.score_channels == 1:
             return values, torch.zeros_like(values, dtype=torch.long)
         classes = self.steps(layout.classes).mT
         if self.every_class:
             return values, classes
-        return first_best(torch.where(is_finite(values), values, DEAD), classes, layout.classes, 1)
+        return first_best(
+            torch.where(is_finite(values), values, NO_RANK), classes, layout.classes, 1
+        )
 
     def _ranks_and_scores(
         self, values: Tensor, anchors: Tensor | None, limits: Tensor
@@ -128,10 +132,10 @@ class Head:
         valid = is_finite(values)
         ranks = scores = sigmoid(values) if layout.logits else values
         if self.ranks_logits:
-            ranks, limits, valid = values, self._as_logits(limits), valid & (values > DEAD)
+            ranks, limits, valid = values, self._as_logits(limits), valid & (values > NO_RANK)
         elif layout.levels[0].objectness:
             objectness = self.read.of_levels("objectness", 1, anchors)
-            valid = valid & is_finite(objectness) & (values > DEAD)
+            valid = valid & is_finite(objectness) & (values > NO_RANK)
             if layout.logits:
                 scores = sigmoid(objectness) * scores
             else:
@@ -141,7 +145,7 @@ class Head:
         if layout.quality:
             ranks = self.read.of_head(layout.quality, 1, anchors)
             valid = valid & is_finite(ranks)
-        return torch.where(valid, ranks, DEAD), scores
+        return torch.where(valid, ranks, NO_RANK), scores
 
     def _boxes(self, anchors: Tensor | None, classes: Tensor) -> tuple[Tensor, Tensor]:
         layout = self.layout
@@ -165,7 +169,7 @@ class Head:
             return self.read.tensors[name].float().clamp(min=0)[:, None]
         return torch.full((1, 1, 1), fixed, dtype=torch.float32, device=self.like.device)
 
-    def _lowest_limit(self) -> Tensor:
+    def _lowest_threshold(self) -> Tensor:
         general = self._threshold(self.layout.score_threshold, self.recipe.score)
         own = [score for score in self.recipe.class_scores if score >= 0]
         return general.clamp(max=min(own)) if own else general

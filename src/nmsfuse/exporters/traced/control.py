@@ -14,23 +14,23 @@ State = TypeVar("State")
 
 
 def repeat(
-    goes_on: Callable[[State], Tensor],
+    continues: Callable[[State], Tensor],
     step: Callable[[State], State],
     state: State,
     rounds: int | None = None,
 ) -> State:
-    """Step while `goes_on` holds for any image, or exactly `rounds` times with no loop."""
+    """Step while `continues` holds for any image, or exactly `rounds` times with no loop."""
     if rounds is not None:
         for _ in range(rounds):
             state = step(state)
         return state
     if not torch.compiler.is_compiling():
-        while goes_on(state).any():
+        while continues(state).any():
             state = step(state)
         return state
     final = _traced(
         torch.while_loop,
-        lambda *now: any_of(goes_on(_like(state, now))),
+        lambda *now: any_of(continues(_like(state, now))),
         lambda *now: _fresh(step(_like(state, now))),
         _fresh(state),
     )
@@ -38,7 +38,7 @@ def repeat(
 
 
 def replace_if(holds: Tensor, make: Callable[[], State], otherwise: State) -> State:
-    """`make()` if `holds` for any image. It costs nothing where that is not so."""
+    """Return `make()` if `holds` is true for any image. Otherwise `make` is not run."""
     if not torch.compiler.is_compiling():
         return make() if holds.any() else otherwise
     branches = (lambda: _fresh(make())), (lambda: _fresh(otherwise))
@@ -61,7 +61,7 @@ def _traced(operator: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _fresh(state: object) -> tuple[Tensor, ...]:
-    """PyTorch wants a branch's or a body's results to alias nothing. The copies export as none."""
+    """PyTorch forbids a branch or a body to return aliases. The copies add no ONNX node."""
     leaves = [leaf for leaf in pytree.tree_leaves(state) if leaf is not None]
     return tuple(leaf.clone(memory_format=torch.contiguous_format) for leaf in leaves)
 

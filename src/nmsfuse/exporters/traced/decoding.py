@@ -1,4 +1,4 @@
-"""From a head's raw values to boxes, by the formulas of `Layout`."""
+"""Decodes raw head outputs into boxes, by the formulas of `Layout`."""
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from nmsfuse.spec import Geometry, Layout
 def decode(
     raw: Tensor, priors: Tensor | None, layout: Layout, geometry: Geometry
 ) -> tuple[Tensor, Tensor]:
-    """Scaled boxes from raw [B,channels,n], whose last is any angle, and whether each is finite."""
+    """Return scaled boxes and whether each is finite. In `raw` [B,channels,n] an angle is last."""
     if geometry == "mask":
         boxes = (raw > 0.5).float()
     elif geometry == "box3d":

@@ -1,4 +1,4 @@
-"""What overlapping does to a score or to a box. Overlaps here are 0 for pairs that do not act."""
+"""Score decay and box voting. A pair that cannot interact must be given an overlap of 0."""
 
 import torch
 from torch import Tensor
@@ -19,12 +19,14 @@ def decay_factors(
     return torch.where(acts, factors, 1)
 
 
-def matrix_factors(overlaps: Tensor, own_worst: Tensor, recipe: Recipe) -> Tensor:
+def matrix_factors(overlaps: Tensor, own_max_overlap: Tensor, recipe: Recipe) -> Tensor:
     if recipe.decay == "linear":
-        factors = (1 - overlaps) / (1 - own_worst)
+        factors = (1 - overlaps) / (1 - own_max_overlap)
     else:
-        factors = torch.exp((own_worst * own_worst - overlaps * overlaps) / recipe.sigma)
-    return torch.where(own_worst < overlaps, factors, 1)
+        factors = torch.exp(
+            (own_max_overlap * own_max_overlap - overlaps * overlaps) / recipe.sigma
+        )
+    return torch.where(own_max_overlap < overlaps, factors, 1)
 
 
 def may_vote(overlaps: Tensor, thresholds: Tensor, recipe: Recipe) -> Tensor:
@@ -35,8 +37,8 @@ def variance_closeness(overlaps: Tensor, recipe: Recipe) -> Tensor:
     return torch.exp(-((1 - overlaps) * (1 - overlaps)) / recipe.vote_sigma)
 
 
-def ballots(rows: Tensor, columns: Tensor, weights: Tensor) -> Tensor:
-    """[B,8,p]: the weighted offsets of the voters, and their weights [B,1 or 4,p,q], summed."""
+def vote_sums(rows: Tensor, columns: Tensor, weights: Tensor) -> Tensor:
+    """Sum the voters' weighted offsets, and their `weights` [B,1 or 4,p,q], into [B,8,p]."""
     offsets = (weights * (columns[:, :, None] - rows[..., None])).sum(dim=3)
     return torch.cat([offsets, weights.sum(dim=3).expand_as(offsets)], dim=1)
 

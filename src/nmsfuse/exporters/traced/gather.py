@@ -8,7 +8,7 @@ from torch import Tensor
 from nmsfuse.spec import Field, Layout
 
 
-class Reader:
+class FieldReader:
     """The tensors have three axes. Every result is float32 [B,channels,n], at `anchors` [B,1,n] or,
     if that is None, at all anchors."""
 

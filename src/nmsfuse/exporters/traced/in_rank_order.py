@@ -1,5 +1,8 @@
-"""The methods whose ranking is fixed. Until the results are final, take the best tile of what is
-left, judge it by the suppressors so far, and settle it within itself by Cluster-NMS."""
+"""The schedule for methods whose ranking is fixed.
+
+Until the results are final, each round takes the best tile of the remaining candidates, applies
+the earlier suppressors to it, and runs Cluster-NMS within it.
+"""
 
 from typing import NamedTuple
 
@@ -9,157 +12,178 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from nmsfuse.exporters.traced import effects
 from nmsfuse.exporters.traced.by_selection import over_all_if
-from nmsfuse.exporters.traced.candidates import Candidates, Head
+from nmsfuse.exporters.traced.candidates import CandidateColumns, HeadDecoder
 from nmsfuse.exporters.traced.control import repeat
-from nmsfuse.exporters.traced.judging import Verdicts, overlaps_of, settle, tallied
-from nmsfuse.exporters.traced.numbers import DEAD, count_of, pick, sigmoid
+from nmsfuse.exporters.traced.numbers import NO_RANK, count_of, pick, sigmoid
 from nmsfuse.exporters.traced.ordering import Ranking, precedes
-from nmsfuse.exporters.traced.shelf import Actors, Shelf
-from nmsfuse.exporters.traced.tiles import Waiting
+from nmsfuse.exporters.traced.suppression import (
+    SuppressionState,
+    accumulated,
+    in_tile_nms,
+    overlaps_of,
+)
+from nmsfuse.exporters.traced.suppressors import SuppressorList, Suppressors
+from nmsfuse.exporters.traced.tiles import RemainingRanks
 
 # A tile's cost grows with its square, and most images have few candidates.
 TILE = 64
-_FREE_TILES = 8
+_TILES_BEFORE_FALLBACK = 8
 _FEW_ANCHORS = 2**15
 
 
 class _Progress(NamedTuple):
-    waiting: Waiting
-    shelf: Shelf
-    spent: Tensor  # the candidates admitted under a top_k, and otherwise the tiles taken
-    results: Ranking | None  # unless the shelf holds them
-    tally: Tensor | None  # for each slot, its votes or the best score that it has taken over
-    settled: Tensor | None = None  # false if Cluster-NMS ran out of unrolled rounds
+    remaining: RemainingRanks
+    suppressors: SuppressorList
+    consumed: Tensor  # the candidates admitted under a top_k, and otherwise the tiles taken
+    results: Ranking | None  # None if the suppressors are the results
+    accumulator: Tensor | None  # for each slot, its votes or the best score that it has taken over
+    converged: Tensor | None = None  # false if Cluster-NMS ran out of unrolled rounds
 
 
 class InRankOrder:
-    def __init__(self, head: Head, rounds: int | None) -> None:
+    def __init__(self, head: HeadDecoder, rounds: int | None) -> None:
         self.head, self.recipe, self.rounds = head, head.recipe, rounds
         recipe = self.recipe
         self.size = TILE if rounds is None else recipe.top_k
         self.once = None if rounds is None else 1
         # A few huge clusters would take a tile for every 64 boxes, each with a pass over all ranks.
-        # With few anchors those passes are cheap, and the way out is not worth its nodes.
+        # With few anchors those passes are cheap, and the fallback is not worth its nodes.
         is_small = statically_known_true(head.read.anchors <= _FEW_ANCHORS)
         only_removes = recipe.is_greedy and recipe.vote == "none"
-        self.may_give_up = only_removes and not recipe.top_k and not is_small
+        self.may_fall_back = only_removes and not recipe.top_k and not is_small
 
     def run(self) -> tuple[Ranking, Tensor | None]:
-        """The results, and if unrolled, whether each image's are those of a loop with no limits."""
-        end = repeat(self._goes_on, self._next_tile, self._start(), self.once)
+        """Return the results and, if unrolled, whether the limits left each image's unchanged."""
+        end = repeat(self._continues, self._next_tile, self._start(), self.once)
         results = self._results(end)
-        if self.may_give_up:
-            results = over_all_if(self.head, self._is_open(end), results)
-        return results, None if end.settled is None else end.settled & ~self._is_open(end)
+        if self.may_fall_back:
+            results = over_all_if(self.head, self._is_unfinished(end), results)
+        return results, None if end.converged is None else end.converged & ~self._is_unfinished(end)
 
     def _start(self) -> _Progress:
         head, recipe = self.head, self.recipe
         most = head.read.anchors * (head.layout.classes if head.every_class else 1)
         capacity = (recipe.max_det if recipe.is_greedy else recipe.top_k or most) + 2 * self.size
-        shelf, tally = Shelf.empty(head, capacity), None
+        suppressors, accumulator = SuppressorList.empty(head, capacity), None
         if recipe.vote != "none" or recipe.rank == "quality":
             rows = 1 if recipe.rank == "quality" else 8
-            tally = shelf.floats.new_zeros((head.like.shape[0], rows, capacity))
+            accumulator = suppressors.floats.new_zeros((head.like.shape[0], rows, capacity))
         results = None
         if not recipe.is_greedy and recipe.rank == "score":
             results = Ranking.empty(head.like, head.width, recipe.max_det, recipe.vote != "none")
-        return _Progress(Waiting.of(head, self.size), shelf, shelf.length, results, tally)
+        return _Progress(
+            RemainingRanks.of(head, self.size),
+            suppressors,
+            suppressors.length,
+            results,
+            accumulator,
+        )
 
-    def _is_open(self, now: _Progress) -> Tensor:
-        """Whether what is left could still change an image's results."""
-        best = now.waiting.best()
-        if now.tally is not None:
-            return best > DEAD
+    def _is_unfinished(self, now: _Progress) -> Tensor:
+        """Whether the remaining candidates could still change an image's results."""
+        best = now.remaining.best()
+        if now.accumulator is not None:
+            return best > NO_RANK
         if now.results is None:
-            return (best > DEAD) & (now.shelf.length < self.recipe.max_det)
+            return (best > NO_RANK) & (now.suppressors.length < self.recipe.max_det)
         last = now.results.scores[:, :, -1:]
         if self.recipe.keeps_order:
-            return (best > DEAD) & ~(last > DEAD)
-        # Scores only fall.
-        return (best > DEAD) & ~(last > (sigmoid(best) if self.head.ranks_logits else best))
+            return (best > NO_RANK) & ~(last > NO_RANK)
+        # Scores only fall, so no remaining candidate can end above its present score.
+        return (best > NO_RANK) & ~(last > (sigmoid(best) if self.head.ranks_logits else best))
 
-    def _goes_on(self, now: _Progress) -> Tensor:
+    def _continues(self, now: _Progress) -> Tensor:
         if self.recipe.top_k:
-            return self._is_open(now) & (now.spent < self.recipe.top_k)
-        if self.may_give_up:
+            return self._is_unfinished(now) & (now.consumed < self.recipe.top_k)
+        if self.may_fall_back:
             # One selection costs about as much as this many tiles.
             cost = self.head.layout.classes if self.head.every_class else 1
-            return self._is_open(now) & (now.spent < now.shelf.length * cost + _FREE_TILES)
-        return self._is_open(now)
+            return self._is_unfinished(now) & (
+                now.consumed < now.suppressors.length * cost + _TILES_BEFORE_FALLBACK
+            )
+        return self._is_unfinished(now)
 
     def _next_tile(self, now: _Progress) -> _Progress:
         recipe = self.recipe
-        tile, waiting = now.waiting.take(self.head, self.size)
-        above, spent = precedes(tile.ranks, tile.ids, tile.ranks, tile.ids), now.spent + 1
+        tile, remaining = now.remaining.take(self.head, self.size)
+        above, consumed = precedes(tile.ranks, tile.ids, tile.ranks, tile.ids), now.consumed + 1
         if recipe.top_k:
-            within = now.spent + count_of(above, 1) < recipe.top_k
-            tile = tile._replace(ranks=torch.where(within, tile.ranks, DEAD))
-            spent = now.spent + count_of(tile.ranks > DEAD)
+            within = now.consumed + count_of(above, 1) < recipe.top_k
+            tile = tile._replace(ranks=torch.where(within, tile.ranks, NO_RANK))
+            consumed = now.consumed + count_of(tile.ranks > NO_RANK)
 
-        def judged(so_far: Verdicts, by: Actors) -> Verdicts:
+        def suppress(so_far: SuppressionState, by: Suppressors) -> SuppressionState:
             return so_far.added(by, tile, overlaps_of(by, tile, recipe), recipe)
 
-        verdicts = Verdicts.none(tile, recipe)
+        state = SuppressionState.none(tile, recipe)
         if self.rounds is None:
-            verdicts = now.shelf.fold(judged, verdicts, self.size, None)
-        actors, verdicts, settled = settle(
-            tile, above, verdicts, now.shelf.length, recipe, self.rounds
+            state = now.suppressors.fold(suppress, state, self.size, None)
+        added, state, converged = in_tile_nms(
+            tile, above, state, now.suppressors.length, recipe, self.rounds
         )
-        shelf, results, tally = now.shelf.extended(actors), now.results, now.tally
+        suppressors, results, accumulator = (
+            now.suppressors.extended(added),
+            now.results,
+            now.accumulator,
+        )
 
-        if verdicts.factor is not None:
-            tile = tile._replace(scores=tile.scores * verdicts.factor)
+        if state.factor is not None:
+            tile = tile._replace(scores=tile.scores * state.factor)
         if results is not None:
-            results = results.merged(self._survivors(tile, actors, verdicts))
-        if tally is not None:
-            tally = shelf.fold(
-                lambda so_far, by: tallied(so_far, by, tile, verdicts, recipe),
-                tally,
+            results = results.merged(self._survivors(tile, added, state))
+        if accumulator is not None:
+            accumulator = suppressors.fold(
+                lambda so_far, by: accumulated(so_far, by, tile, state, recipe),
+                accumulator,
                 self.size,
                 self.once,
             )
-        return _Progress(waiting, shelf, spent, results, tally, settled)
+        return _Progress(remaining, suppressors, consumed, results, accumulator, converged)
 
-    def _survivors(self, tile: Candidates, actors: Actors, verdicts: Verdicts) -> Ranking:
+    def _survivors(
+        self, tile: CandidateColumns, added: Suppressors, state: SuppressionState
+    ) -> Ranking:
         if self.recipe.keeps_order:
-            scores = torch.where(verdicts.stands(), tile.ranks, DEAD)
+            scores = torch.where(state.is_unsuppressed(), tile.ranks, NO_RANK)
         else:
             scores = torch.where(
-                (tile.ranks > DEAD) & (tile.scores > tile.floors), tile.scores, DEAD
+                (tile.ranks > NO_RANK) & (tile.scores > tile.min_scores), tile.scores, NO_RANK
             )
         slots = (
-            torch.where(actors.ranks > DEAD, actors.slots, -1)
+            torch.where(added.ranks > NO_RANK, added.slots, -1)
             if self.recipe.vote != "none"
             else None
         )
         return Ranking(scores, tile.ids, tile.boxes, slots)
 
     def _results(self, end: _Progress) -> Ranking:
-        results, tally = end.results, end.tally
-        if self.recipe.rank == "quality" and tally is not None:
-            return self._by_best_scores(end.shelf, tally)
+        results, accumulator = end.results, end.accumulator
+        if self.recipe.rank == "quality" and accumulator is not None:
+            return self._by_best_scores(end.suppressors, accumulator)
         if results is None:
-            kept = end.shelf.at(self.head.steps(self.recipe.max_det))
-            scores = torch.where(kept.ranks > DEAD, kept.scores, DEAD)
-            results = Ranking(scores, kept.ids, kept.boxes, None if tally is None else kept.slots)
+            kept = end.suppressors.at(self.head.steps(self.recipe.max_det))
+            scores = torch.where(kept.ranks > NO_RANK, kept.scores, NO_RANK)
+            results = Ranking(
+                scores, kept.ids, kept.boxes, None if accumulator is None else kept.slots
+            )
         elif self.recipe.keeps_order and self.head.ranks_logits:
-            scores = torch.where(results.scores > DEAD, sigmoid(results.scores), DEAD)
+            scores = torch.where(results.scores > NO_RANK, sigmoid(results.scores), NO_RANK)
             results = results._replace(scores=scores)
-        if tally is None or results.slots is None:
+        if accumulator is None or results.slots is None:
             return results
-        votes = torch.where(results.slots < 0, 0, pick(tally, results.slots.clamp(min=0)))
+        votes = torch.where(results.slots < 0, 0, pick(accumulator, results.slots.clamp(min=0)))
         return results._replace(boxes=effects.moved(results.boxes, results.scores, votes))
 
-    def _by_best_scores(self, shelf: Shelf, tally: Tensor) -> Ranking:
-        """Each kept box with the best score of those that it has suppressed, ranked by that."""
+    def _by_best_scores(self, suppressors: SuppressorList, accumulator: Tensor) -> Ranking:
+        """Give each kept box the best score of those that it suppressed, and rank by that."""
 
-        def with_best_scores(so_far: Ranking, kept: Actors) -> Ranking:
-            scores = torch.maximum(kept.scores, pick(tally, kept.slots))
+        def with_best_scores(so_far: Ranking, kept: Suppressors) -> Ranking:
+            scores = torch.maximum(kept.scores, pick(accumulator, kept.slots))
             return so_far.merged(
-                Ranking(torch.where(kept.ranks > DEAD, scores, DEAD), kept.ids, kept.boxes)
+                Ranking(torch.where(kept.ranks > NO_RANK, scores, NO_RANK), kept.ids, kept.boxes)
             )
 
         # TensorRT fails on a loop whose condition reads another loop's output directly.
-        shelf = shelf._replace(length=shelf.length.abs())
+        suppressors = suppressors._replace(length=suppressors.length.abs())
         empty = Ranking.empty(self.head.like, self.head.width, self.recipe.max_det)
-        return shelf.fold(with_best_scores, empty, self.size, self.once)
+        return suppressors.fold(with_best_scores, empty, self.size, self.once)

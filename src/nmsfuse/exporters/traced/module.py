@@ -5,9 +5,9 @@ from torch import Tensor, nn
 
 from nmsfuse.errors import InputError
 from nmsfuse.exporters.traced.by_selection import by_selection
-from nmsfuse.exporters.traced.candidates import Head
+from nmsfuse.exporters.traced.candidates import HeadDecoder
 from nmsfuse.exporters.traced.in_rank_order import InRankOrder
-from nmsfuse.exporters.traced.numbers import DEAD, SCALE, count_of
+from nmsfuse.exporters.traced.numbers import NO_RANK, SCALE, count_of
 from nmsfuse.spec import Layout, Recipe
 
 _TENSORRT_TOP_K = 3840
@@ -35,13 +35,13 @@ class TracedNMS(nn.Module):
                 named[name][..., None] if named[name].ndim == 2 else named[name].flatten(2)
             )
         tables = {"class_scores": self.class_scores, "class_groups": self.class_groups}
-        head = Head(self.recipe, self.layout, named, tables)
+        head = HeadDecoder(self.recipe, self.layout, named, tables)
         if self.recipe.suppressors == "selected":
             results, is_exact = by_selection(head, self.unroll)
         else:
             results, is_exact = InRankOrder(head, self.unroll).run()
 
-        found = results.scores > DEAD
+        found = results.scores > NO_RANK
         ids = torch.where(found, results.ids, 0)
         anchors = ids // self.layout.classes
         outputs = (

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-# The rank of what is no candidate.
-DEAD = torch.finfo(torch.float32).min
+# The rank of padding, and of anything else that is not a candidate.
+NO_RANK = torch.finfo(torch.float32).min
 
 # Lengths are scaled by this while they are compared. A power of two changes nothing in float32,
 # and keeps the area of a box of 10,000 pixels a side within float16.
@@ -16,17 +16,17 @@ def is_finite(values: Tensor) -> Tensor:
 
 
 def is_positive(values: Tensor) -> Tensor:
-    """False for NaN. OpenVINO's Greater is true for it, and its Less is not."""
+    """This is false for NaN. OpenVINO's Greater is true for NaN, so it uses Less."""
     return -values < 0
 
 
 def all_finite(values: Tensor) -> Tensor:
-    """Along axis 1. Zero times anything else is NaN, and a sum cannot lose that."""
+    """Test along axis 1. Zero times a value that is not finite is NaN, which a sum preserves."""
     return (values * 0).sum(dim=1, keepdim=True) < 1
 
 
 def sigmoid(logits: Tensor) -> Tensor:
-    """ONNX Runtime's own is exact only to 1e-7 in absolute terms, which is coarse at 0.001."""
+    """ONNX Runtime's Sigmoid has an absolute error of 1e-7, which is large at a score of 0.001."""
     return 1 / (1 + torch.exp(-logits))
 
 

@@ -1,11 +1,11 @@
-"""Rank order, with ties to the lower id. No result leans on the tie order of TopK or ArgMax."""
+"""Rank order, with ties to the lower id. No result depends on the tie order of TopK or ArgMax."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from nmsfuse.exporters.traced.numbers import DEAD, count_of, put
+from nmsfuse.exporters.traced.numbers import NO_RANK, count_of, put
 
 
 def best_positions(values: Tensor, count: int, ids: Tensor, id_limit: int) -> Tensor:
@@ -32,7 +32,7 @@ def precedes(values: Tensor, ids: Tensor, other_values: Tensor, other_ids: Tenso
 class Ranking(NamedTuple):
     """The best K results so far, in order."""
 
-    scores: Tensor  # DEAD in a spare column
+    scores: Tensor  # NO_RANK in a padding column
     ids: Tensor
     boxes: Tensor
     slots: Tensor | None = None  # where the result's votes are counted
@@ -43,7 +43,7 @@ class Ranking(NamedTuple):
         ids = like.new_full(shape, -1, dtype=torch.long)
         boxes = like.new_zeros((like.shape[0], width, size), dtype=torch.float32)
         return cls(
-            like.new_full(shape, DEAD, dtype=torch.float32),
+            like.new_full(shape, NO_RANK, dtype=torch.float32),
             ids,
             boxes,
             ids.clone() if votes else None,
@@ -53,8 +53,8 @@ class Ranking(NamedTuple):
         """Each column's place is the number of columns that precede it."""
         size, added = self.ids.shape[2], new.ids.shape[2]
         steps = torch.arange(size + added, device=self.ids.device)
-        # Spare columns get ids of their own, so that no two columns share a place.
-        ids = torch.where(new.scores > DEAD, new.ids, steps[:added])
+        # Padding columns get ids of their own, so that no two columns share a place.
+        ids = torch.where(new.scores > NO_RANK, new.ids, steps[:added])
         ahead = precedes(self.scores, self.ids, new.scores, ids)
         old_places = steps[:size] + count_of(~ahead).mT
         new_places = count_of(ahead, 1) + count_of(precedes(new.scores, ids, new.scores, ids), 1)

@@ -14,7 +14,7 @@ def overlap(rows: Tensor, columns: Tensor, recipe: Recipe) -> Tensor:
         shared = rows.mT @ columns
         size, sizes = rows.sum(dim=1)[:, :, None] * SCALE, columns.sum(dim=1)[:, None] * SCALE
     elif recipe.geometry == "box":
-        shared, size, sizes = _upright(rows[..., None], columns[:, :, None], recipe.plus_one)
+        shared, size, sizes = _axis_aligned(rows[..., None], columns[:, :, None], recipe.plus_one)
     elif recipe.overlap == "probiou":
         return probiou(Footprint.of(rows[..., None]), Footprint.of(columns[:, :, None]))
     else:
@@ -43,7 +43,7 @@ def _enclosing_size(a: Tensor, b: Tensor) -> Tensor:
     return torch.maximum(a[:, 2:], b[:, 2:]) - torch.minimum(a[:, :2], b[:, :2])
 
 
-def _upright(a: Tensor, b: Tensor, plus_one: bool) -> tuple[Tensor, Tensor, Tensor]:
+def _axis_aligned(a: Tensor, b: Tensor, plus_one: bool) -> tuple[Tensor, Tensor, Tensor]:
     def area(low: Tensor, high: Tensor) -> Tensor:
         width, height = (high - low + SCALE if plus_one else high - low).relu().unbind(dim=1)
         return width * height

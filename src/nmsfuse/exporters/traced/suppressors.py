@@ -6,35 +6,35 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from nmsfuse.exporters.traced.candidates import Head
+from nmsfuse.exporters.traced.candidates import HeadDecoder
 from nmsfuse.exporters.traced.control import repeat
-from nmsfuse.exporters.traced.numbers import DEAD, count_of, pick, put
+from nmsfuse.exporters.traced.numbers import NO_RANK, count_of, pick, put
 
 State = TypeVar("State")
 
 
-class Actors(NamedTuple):
-    """Suppressors. A column whose rank is DEAD is none."""
+class Suppressors(NamedTuple):
+    """One suppressor in each column. A column whose rank is NO_RANK is padding."""
 
     ranks: Tensor
     scores: Tensor
     thresholds: Tensor
-    worst: Tensor  # its own largest overlap with a suppressor
+    max_overlap: Tensor  # its own largest overlap with a suppressor
     boxes: Tensor
     ids: Tensor
     groups: Tensor
     slots: Tensor
 
 
-class Shelf(NamedTuple):
-    """Actors packed in two tensors, since ids must stay integers if a builder lowers floats."""
+class SuppressorList(NamedTuple):
+    """Suppressors in two tensors, since ids must stay integers if a builder lowers floats."""
 
     floats: Tensor
     integers: Tensor
     length: Tensor  # [B,1,1]
 
     @classmethod
-    def empty(cls, head: Head, capacity: int) -> "Shelf":
+    def empty(cls, head: HeadDecoder, capacity: int) -> "SuppressorList":
         batch = head.like.shape[0]
         return cls(
             head.like.new_zeros((batch, 4 + head.width, capacity), dtype=torch.float32),
@@ -42,28 +42,32 @@ class Shelf(NamedTuple):
             head.like.new_zeros((batch, 1, 1), dtype=torch.long),
         )
 
-    def extended(self, new: Actors) -> "Shelf":
-        """Columns that are no actors go to the last tile's worth of slots, which nobody reads."""
-        size, acts = new.ids.shape[2], new.ranks > DEAD
-        spare = self.floats.shape[2] - size + torch.arange(size, device=acts.device)
-        slots = torch.where(acts, new.slots, spare)
-        return Shelf(
+    def extended(self, new: Suppressors) -> "SuppressorList":
+        """Append a tile. Its padding columns go to the last slots, which are never read."""
+        size, active = new.ids.shape[2], new.ranks > NO_RANK
+        padding = self.floats.shape[2] - size + torch.arange(size, device=active.device)
+        slots = torch.where(active, new.slots, padding)
+        return SuppressorList(
             put(self.floats, slots, torch.cat(new[:5], dim=1)),
             put(self.integers, slots, torch.cat([new.ids, new.groups], dim=1)),
-            self.length + count_of(acts),
+            self.length + count_of(active),
         )
 
-    def at(self, slots: Tensor) -> Actors:
+    def at(self, slots: Tensor) -> Suppressors:
         slots = slots.expand(self.length.shape[0], -1, -1)
         floats, integers = pick(self.floats, slots), pick(self.integers, slots)
-        ranks = torch.where(slots < self.length, floats[:, :1], DEAD)
+        ranks = torch.where(slots < self.length, floats[:, :1], NO_RANK)
         values = floats[:, 1:2], floats[:, 2:3], floats[:, 3:4], floats[:, 4:]
-        return Actors(ranks, *values, integers[:, :1], integers[:, 1:], slots)
+        return Suppressors(ranks, *values, integers[:, :1], integers[:, 1:], slots)
 
     def fold(
-        self, add: Callable[[State, Actors], State], state: State, size: int, rounds: int | None
+        self,
+        add: Callable[[State, Suppressors], State],
+        state: State,
+        size: int,
+        rounds: int | None,
     ) -> State:
-        """Add the actors to `state`, `size` at a time."""
+        """Add the suppressors to `state`, `size` at a time."""
         slots = torch.arange(size, device=self.length.device)[None, None]
         return repeat(
             lambda now: now[0][:, :, :1] < self.length,
