@@ -10,6 +10,9 @@ namespace {
 using Names = std::initializer_list<const char*>;
 constexpr int kMaxInputs = 64;
 
+template <class T>
+constexpr bool kIsReal = std::is_same_v<T, float> || std::is_same_v<T, Parameter>;
+
 // The only list of attributes. It gives each one's name, its member of the node and its range.
 template <class Visitor>
 void visit_attributes(Node& node, Visitor& visit) {
@@ -71,7 +74,7 @@ struct Lister {
 
   template <class T>
   void number(const char* name, T&, double, double) {
-    const bool is_float = std::is_same_v<T, float>;
+    const bool is_float = kIsReal<T>;
     list.push_back({name, is_float ? AttributeType::kFloat : AttributeType::kInteger});
   }
 
@@ -135,7 +138,7 @@ class Reader {
 
   template <class T>
   static T checked(const char* name, double value, double low, double high) {
-    const bool needs_whole = !std::is_same_v<T, float>;
+    const bool needs_whole = !kIsReal<T>;
     if (!(value >= low && value <= high) || (needs_whole && value != std::floor(value))) {
       refuse("attribute ", name, " must be ", needs_whole ? "a whole number " : "", "from ", low,
              " to ", high, ", not ", value);

@@ -35,7 +35,8 @@ int64_t joint_stride(const Tensor& tensor, int first_axis, int end_axis) {
 
 class Binder {
  public:
-  explicit Binder(const std::vector<Tensor>& inputs) : inputs_(inputs) {}
+  Binder(const std::vector<Tensor>& inputs, bool is_double)
+      : inputs_(inputs), is_double_(is_double) {}
 
   const Tensor& input(const char* role, int index) const {
     if (size_t(index) >= inputs_.size()) {
@@ -46,7 +47,9 @@ class Binder {
 
   const Tensor& floats(const char* role, int index, int least_rank) const {
     const Tensor& tensor = input(role, index);
-    if (tensor.type != ElementType::kFloat32 && tensor.type != ElementType::kFloat16) {
+    if (is_double_) {
+      if (tensor.type != ElementType::kFloat64) refuse(role, " must be float64, like input 0");
+    } else if (tensor.type != ElementType::kFloat32 && tensor.type != ElementType::kFloat16) {
       refuse(role, " must be float32 or float16");
     }
     if (tensor.rank < least_rank) refuse(role, " need at least ", least_rank, " axes: ", tensor);
@@ -80,7 +83,10 @@ class Binder {
               tensor.type == ElementType::kFloat16};
     // An engine builder asks for the workspace size before there is any data.
     if (tensor.data) {
-      const int64_t offset = field.start * view.channel_stride * (view.is_half ? 2 : 4);
+      const int64_t offset = field.start * view.channel_stride *
+                             (is_double_     ? 8
+                              : view.is_half ? 2
+                                             : 4);
       view.data = static_cast<const char*>(tensor.data) + offset;
     }
     return view;
@@ -92,8 +98,11 @@ class Binder {
     const Tensor& tensor = input(role, index);
     if (tensor.type != type || tensor.rank != 1 || tensor.shape[0] != classes ||
         joint_stride(tensor, 0, 1) != 1) {
-      refuse(role, " must be ", type == ElementType::kInt32 ? "int32 [" : "float32 [", classes,
-             "], not ", tensor);
+      refuse(role, " must be ",
+             type == ElementType::kInt32 ? "int32 ["
+             : is_double_                ? "float64 ["
+                                         : "float32 [",
+             classes, "], not ", tensor);
     }
     return static_cast<const T*>(tensor.data);
   }
@@ -111,7 +120,18 @@ class Binder {
 
  private:
   const std::vector<Tensor>& inputs_;
+  const bool is_double_;
 };
+
+// The float64 kernel serves calls from Python, whose boxes and scores are already decoded.
+void check_decoded(const Node& node) {
+  const Codec& codec = node.codec;
+  if (codec.coding != Coding::kCorners || codec.bins != 1 || codec.y_first || codec.logits ||
+      node.scores.size() != 1 || !node.objectness.empty() || !node.angles.empty() ||
+      node.priors_input >= 0) {
+    refuse("raw head outputs must be float32 or float16");
+  }
+}
 
 void bind_levels(const Node& node, const Binder& binder, Job& job) {
   const int64_t box_sets = job.codec.per_class_boxes ? job.codec.classes : 1;
@@ -171,8 +191,10 @@ bool Node::needs_float32(int input) const {
 }
 
 Job Node::bind(const std::vector<Tensor>& inputs) const {
-  const Binder binder(inputs);
   Job job;
+  job.is_double = !inputs.empty() && inputs[0].type == ElementType::kFloat64;
+  if (job.is_double) check_decoded(*this);
+  const Binder binder(inputs, job.is_double);
   job.recipe = recipe;
   job.codec = codec;
   const Tensor& lead = binder.floats("scores", scores[0].input, 3);
@@ -205,8 +227,9 @@ Job Node::bind(const std::vector<Tensor>& inputs) const {
   job.score_threshold = per_image("score thresholds", score_threshold_input);
   job.iou_threshold = per_image("IoU thresholds", iou_threshold_input);
   job.priors = binder.priors(priors_input, job.anchors);
-  job.class_scores = binder.class_table<float>("class scores", class_scores_input,
-                                               ElementType::kFloat32, job.codec.classes);
+  const ElementType real = job.is_double ? ElementType::kFloat64 : ElementType::kFloat32;
+  job.class_scores =
+      binder.class_table<void>("class scores", class_scores_input, real, job.codec.classes);
   job.class_groups = binder.class_table<int32_t>("class groups", class_groups_input,
                                                  ElementType::kInt32, job.codec.classes);
   return job;

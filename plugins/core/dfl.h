@@ -14,7 +14,7 @@ struct Sides {
 template <class Element>
 NMSFUSE_INLINE Sides decode_dfl(const Element* logits, int64_t stride, int bins) {
   const auto read = [=](int bin) {
-    const auto of = [=](int side) { return to_real(logits[(side * bins + bin) * stride]); };
+    const auto of = [=](int side) { return to_float(logits[(side * bins + bin) * stride]); };
     return Sides{{of(0), of(1), of(2), of(3)}};
   };
   Sides top = read(0), total{}, moment{};

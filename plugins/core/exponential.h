@@ -23,4 +23,6 @@ NMSFUSE_INLINE float exp_nonpositive(float x) {
   return (1.0f + series) * power * 0x1p-64f;
 }
 
+NMSFUSE_INLINE double exp_nonpositive(double x) { return std::exp(x); }
+
 }  // namespace nmsfuse

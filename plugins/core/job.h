@@ -6,7 +6,8 @@
 
 namespace nmsfuse {
 
-// Channels of a float32 or float16 tensor, read in place. Strides count elements.
+// Channels of a tensor, read in place. Strides count elements. In a float64 job every view is
+// float64, and in other jobs each is float32 or float16.
 struct View {
   const void* data = nullptr;
   int64_t image_stride = 0;
@@ -22,9 +23,12 @@ struct View {
            (image * image_stride + anchor * anchor_stride + channel * channel_stride);
   }
 
-  NMSFUSE_INLINE float at(int image, int anchor, int channel = 0) const {
-    return is_half ? to_real(*address<Half>(image, anchor, channel))
-                   : *address<float>(image, anchor, channel);
+  template <class Real = float>
+  NMSFUSE_INLINE Real at(int image, int anchor, int channel = 0) const {
+    if constexpr (std::is_same_v<Real, float>) {
+      if (is_half) return half_to_float(*address<Half>(image, anchor, channel));
+    }
+    return *address<Real>(image, anchor, channel);
   }
 };
 
@@ -50,16 +54,15 @@ struct Codec {
 
 struct Outputs {
   int32_t* count = nullptr;
-  float* boxes = nullptr;
-  float* scores = nullptr;
+  void* boxes = nullptr;  // float64 in a float64 job, and otherwise float32; so are the scores
+  void* scores = nullptr;
   int32_t* classes = nullptr;
   int32_t* indices = nullptr;
 
   // From an engine's five buffers, in this order.
   static Outputs at(void* const* buffers) {
-    return {static_cast<int32_t*>(buffers[0]), static_cast<float*>(buffers[1]),
-            static_cast<float*>(buffers[2]), static_cast<int32_t*>(buffers[3]),
-            static_cast<int32_t*>(buffers[4])};
+    return {static_cast<int32_t*>(buffers[0]), buffers[1], buffers[2],
+            static_cast<int32_t*>(buffers[3]), static_cast<int32_t*>(buffers[4])};
   }
 };
 
@@ -72,10 +75,11 @@ struct Job {
   int box_channels = 0;  // of one box
   int level_count = 0;
   bool has_objectness = false;
+  bool is_double = false;  // only the CPU kernel runs such a job
   Level levels[kMaxLevels];
   View angles, labels, quality, density, variances;
   View priors, score_threshold, iou_threshold;
-  const float* class_scores = nullptr;
+  const void* class_scores = nullptr;  // of the same type as the output scores
   const int32_t* class_groups = nullptr;
   Outputs outputs;
 

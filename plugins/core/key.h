@@ -26,4 +26,22 @@ NMSFUSE_INLINE float value_of(Key key) {
   return bit_cast<float>(bits ^ (((bits >> 31) - 1) | 0x80000000u));
 }
 
+// The same order for float64 values, which do not fit into one integer with an id. CPU only.
+struct WideKey {
+  double value = -INFINITY;  // by default it is no key, like kNoKey
+  int id = 0;
+
+  bool operator<(const WideKey& b) const { return value != b.value ? value < b.value : id > b.id; }
+  bool operator>(const WideKey& b) const { return b < *this; }
+  bool operator==(const WideKey& b) const { return value == b.value && id == b.id; }
+  bool operator!=(const WideKey& b) const { return !(*this == b); }
+};
+
+inline WideKey make_key(double value, int id) { return {value, id}; }
+inline int id_of(WideKey key) { return key.id; }
+inline double value_of(WideKey key) { return key.value; }
+
+template <class Real>
+using KeyFor = std::conditional_t<std::is_same_v<Real, double>, WideKey, Key>;
+
 }  // namespace nmsfuse

@@ -9,7 +9,7 @@ namespace nmsfuse {
 constexpr int kMaxRank = 8;
 constexpr int kOutputCount = 5;
 
-enum class ElementType { kFloat32, kFloat16, kInt32, kOther };
+enum class ElementType { kFloat32, kFloat16, kFloat64, kInt32, kOther };
 
 struct Tensor {
   const void* data = nullptr;

@@ -46,14 +46,15 @@ NMSFUSE_INLINE Real distance_term(const Recipe& recipe, const AxisAligned<Real>&
   const Real apart =
       square(((a.x1 + a.x2) - (b.x1 + b.x2)) / 2) + square(((a.y1 + a.y2) - (b.y1 + b.y2)) / 2);
   const Real diagonal = square(both.x2 - both.x1) + square(both.y2 - both.y1);
-  return std::pow(ratio(apart, diagonal), Real{recipe.beta});
+  return std::pow(ratio(apart, diagonal), as<Real>(recipe.beta));
 }
 
 // R-NMS's proximity is how far the corners are apart, in units of the enclosing box.
-NMSFUSE_INLINE float proximity(const Box& a, const Box& b) {
-  const Box both = enclosing(a, b);
-  return ratio(fabsf(a.x1 - b.x1) + fabsf(a.x2 - b.x2), both.x2 - both.x1) +
-         ratio(fabsf(a.y1 - b.y1) + fabsf(a.y2 - b.y2), both.y2 - both.y1);
+template <class Real>
+NMSFUSE_INLINE Real proximity(const AxisAligned<Real>& a, const AxisAligned<Real>& b) {
+  const AxisAligned<Real> both = enclosing(a, b);
+  return ratio(std::abs(a.x1 - b.x1) + std::abs(a.x2 - b.x2), both.x2 - both.x1) +
+         ratio(std::abs(a.y1 - b.y1) + std::abs(a.y2 - b.y2), both.y2 - both.y1);
 }
 
 template <class Real>

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 #ifdef __CUDACC__
 #define NMSFUSE_INLINE __host__ __device__ __forceinline__
@@ -85,9 +86,8 @@ NMSFUSE_INLINE float half_to_float(Half half) {
 #endif
 }
 
-// The value of a tensor's element, in the type that arithmetic on it uses.
-NMSFUSE_INLINE float to_real(Half value) { return half_to_float(value); }
-NMSFUSE_INLINE float to_real(float value) { return value; }
-NMSFUSE_INLINE double to_real(double value) { return value; }
+// These serve code that is written once for both element types.
+NMSFUSE_INLINE float to_float(Half value) { return half_to_float(value); }
+NMSFUSE_INLINE float to_float(float value) { return value; }
 
 }  // namespace nmsfuse

@@ -13,6 +13,24 @@ enum class Decay { kNone, kGaussian, kLinear };
 enum class Penalty { kProduct, kDistance, kMatrix };
 enum class Vote { kNone, kWeighted, kWeightedFirst, kVariance, kRelocation };
 
+// A number in both precisions, so that float32 kernels never touch a double, which is slow on GPUs.
+struct Parameter {
+  float float32;
+  double float64;
+
+  NMSFUSE_INLINE constexpr Parameter(double value)
+      : float32(static_cast<float>(value)), float64(value) {}
+};
+
+template <class Real>
+NMSFUSE_INLINE Real as(const Parameter& parameter) {
+  if constexpr (std::is_same_v<Real, double>) {
+    return parameter.float64;
+  } else {
+    return parameter.float32;
+  }
+}
+
 struct Recipe {
   Geometry geometry = Geometry::kBox;
   Overlap overlap = Overlap::kIou;
@@ -23,19 +41,19 @@ struct Recipe {
   Penalty penalty = Penalty::kProduct;
   Vote vote = Vote::kNone;
 
-  float score = 0.25f;
-  float iou = 0.45f;
+  Parameter score = 0.25;
+  Parameter iou = 0.45;
   int max_det = 300;
   int top_k = 0;
   bool multi_label = false;
   bool agnostic = false;
   bool plus_one = false;
-  float beta = 0.6f;
-  float sigma = 0.5f;
-  float min_score = -1;  // negative: the candidate's own score threshold
-  float vote_iou = -1;   // negative: the suppressor's overlap threshold
-  float vote_sigma = 0.01f;
-  float proximity = 0.5f;
+  Parameter beta = 0.6;
+  Parameter sigma = 0.5;
+  Parameter min_score = -1;  // negative: the candidate's own score threshold
+  Parameter vote_iou = -1;   // negative: the suppressor's overlap threshold
+  Parameter vote_sigma = 0.01;
+  Parameter proximity = 0.5;
   bool include_top = false;
 
   // A compiler may drop the addition of -0, but not that of +0.

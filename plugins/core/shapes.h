@@ -8,6 +8,8 @@ namespace nmsfuse {
 // The corners are ordered, so x1 <= x2 and y1 <= y2.
 template <class Real>
 struct AxisAligned {
+  using Coordinate = Real;
+
   Real x1, y1, x2, y2;
 
   // These return false for a box that is not finite.
@@ -21,7 +23,7 @@ struct AxisAligned {
     return assign(value(0), value(1), value(2), value(3));
   }
 
-  NMSFUSE_INLINE void write(Geometry, float* out) const {
+  NMSFUSE_INLINE void write(Geometry, Real* out) const {
     out[0] = x1, out[1] = y1, out[2] = x2, out[3] = y2;
   }
 };
@@ -29,6 +31,8 @@ struct AxisAligned {
 // A rotated box, or a 3D box with a rotated footprint.
 template <class Real>
 struct Rotated {
+  using Coordinate = Real;
+
   Real x, y, width, height, angle, cosine, sine, z, depth;
 
   NMSFUSE_INLINE bool assign(Real cx, Real cy, Real w, Real h, Real radians, Real cz = 0,
@@ -47,7 +51,7 @@ struct Rotated {
     return assign(value(0), value(1), value(2), value(3), value(4));
   }
 
-  NMSFUSE_INLINE void write(Geometry geometry, float* out) const {
+  NMSFUSE_INLINE void write(Geometry geometry, Real* out) const {
     out[0] = x, out[1] = y;
     if (geometry == Geometry::kBox3d) {
       out[2] = z, out[3] = width, out[4] = height, out[5] = depth, out[6] = angle;
@@ -66,6 +70,10 @@ template <class Real>
 NMSFUSE_INLINE bool has_area(const Rotated<Real>& box) {
   return box.width > 0 && box.height > 0;
 }
+
+// The type of a shape's coordinates.
+template <class Shape>
+using RealOf = typename Shape::Coordinate;
 
 using Box = AxisAligned<float>;
 using RotatedBox = Rotated<float>;

@@ -17,7 +17,8 @@ NMSFUSE_INLINE bool touch(const ShrunkBox& a, const ShrunkBox& b) {
 NMSFUSE_INLINE float no_effect_overlap(const Recipe& recipe, float iou) {
   const bool gaussian = recipe.decay == Decay::kGaussian && !recipe.adaptive;
   if (gaussian || recipe.penalty == Penalty::kMatrix) return 0;
-  return recipe.vote_iou < 0 ? iou : min(iou, recipe.vote_iou);
+  const float vote_iou = as<float>(recipe.vote_iou);
+  return vote_iou < 0 ? iou : min(iou, vote_iou);
 }
 
 class BoxShrinker {

@@ -10,9 +10,12 @@ namespace nmsfuse::cpu {
 
 template <class Shape>
 class BySelection {
+  using Real = RealOf<Shape>;
+
  public:
   // `selected` is empty. Returns the number of detections written.
-  int run(const Image& image, const CandidateStream& all, IndexedBoxes<Shape>& selected) {
+  int run(const Image<Real>& image, const CandidateStream<Real>& all,
+          IndexedBoxes<Shape>& selected) {
     select(image, all, selected);
     if constexpr (kIsAxisAligned<Shape>) {
       if (image.recipe.vote == Vote::kVariance) vote(image, all, selected);
@@ -22,19 +25,20 @@ class BySelection {
 
  private:
   struct HeapEntry {
-    Key sort_key;
+    KeyFor<Real> sort_key;
     int applied;  // how many of the selected boxes its score accounts for
     int position;
 
     bool operator<(const HeapEntry& other) const { return sort_key < other.sort_key; }
   };
 
-  void select(const Image& image, CandidateStream stream, IndexedBoxes<Shape>& selected) {
+  void select(const Image<Real>& image, CandidateStream<Real> stream,
+              IndexedBoxes<Shape>& selected) {
     heap_.clear();
     pool_.clear();
     const auto push = [&](int position, int applied) {
-      const Key key = sort_key(image, pool_[position]);
-      if (key == kNoKey) return;
+      const KeyFor<Real> key = sort_key(image, pool_[position]);
+      if (key == KeyFor<Real>{}) return;
       heap_.push_back({key, applied, position});
       std::push_heap(heap_.begin(), heap_.end());
     };
@@ -43,7 +47,7 @@ class BySelection {
     while (selected.size() < image.recipe.max_det && (more || !heap_.empty())) {
       if (more && (heap_.empty() || unvisited.score >= pool_[heap_.front().position].score)) {
         pool_.push_back(unvisited);
-        if (apply_selected(image, selected, pool_.back(), 0, [](int, float) {})) {
+        if (apply_selected(image, selected, pool_.back(), 0, [](int, Real) {})) {
           push(static_cast<int>(pool_.size()) - 1, selected.size());
         }
         more = stream.next(unvisited);
@@ -53,7 +57,7 @@ class BySelection {
       const HeapEntry top = heap_.back();
       heap_.pop_back();
       Candidate<Shape>& candidate = pool_[top.position];
-      if (!apply_selected(image, selected, candidate, top.applied, [](int, float) {})) continue;
+      if (!apply_selected(image, selected, candidate, top.applied, [](int, Real) {})) continue;
       if (sort_key(image, candidate) != top.sort_key) {
         push(top.position, selected.size());
       } else {
@@ -66,7 +70,7 @@ class BySelection {
   // Applies the selected boxes from slot `first` on, in order, and calls `before(slot, overlap)`
   // ahead of each. Stops and returns false once the candidate can no longer be selected.
   template <class Before>
-  bool apply_selected(const Image& image, IndexedBoxes<Shape>& selected,
+  bool apply_selected(const Image<Real>& image, IndexedBoxes<Shape>& selected,
                       Candidate<Shape>& candidate, int first, Before before) {
     if (first == selected.size()) return true;
     near_.clear();
@@ -77,19 +81,19 @@ class BySelection {
     if (near_.size() > 1) std::sort(near_.begin(), near_.end());
     for (const int slot : near_) {
       if (selected[slot].key == candidate.key) return false;
-      const float u = overlap(image.recipe, selected[slot].shape, candidate.shape);
+      const Real u = overlap(image.recipe, selected[slot].shape, candidate.shape);
       before(slot, u);
       if (!survives(image, selected[slot], candidate, u)) return false;
     }
     return true;
   }
 
-  void vote(const Image& image, CandidateStream stream, IndexedBoxes<Box>& selected) {
+  void vote(const Image<Real>& image, CandidateStream<Real> stream, IndexedBoxes<Shape>& selected) {
     vote_sums_.assign(selected.size(), {});
     stream.allow_any_order();
-    for (Candidate<Box> voter; stream.next(voter);) {
-      if (sort_key(image, voter) == kNoKey) continue;
-      apply_selected(image, selected, voter, 0, [&](int slot, float u) {
+    for (Candidate<Shape> voter; stream.next(voter);) {
+      if (sort_key(image, voter) == KeyFor<Real>{}) continue;
+      apply_selected(image, selected, voter, 0, [&](int slot, Real u) {
         vote_sums_[slot].add(image, selected[slot], voter, u, voter.score, true);
       });
     }
@@ -101,7 +105,7 @@ class BySelection {
   std::vector<HeapEntry> heap_;
   std::vector<Candidate<Shape>> pool_;
   std::vector<int> near_;
-  std::vector<VoteSum> vote_sums_;
+  std::vector<VoteSum<Real>> vote_sums_;
 };
 
 }  // namespace nmsfuse::cpu

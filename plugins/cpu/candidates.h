@@ -10,9 +10,10 @@
 namespace nmsfuse::cpu {
 
 // Decodes candidates as they are asked for, best first, up to top_k.
+template <class Real>
 class CandidateStream {
  public:
-  CandidateStream(const Image& image, RankedKeys& keys)
+  CandidateStream(const Image<Real>& image, RankedKeysFor<Real>& keys)
       : image_(image), keys_(keys), left_(image.recipe.top_k ? image.recipe.top_k : kMaxScores) {}
 
   // Skips sorting the remaining candidates, unless top_k needs their order.
@@ -21,7 +22,7 @@ class CandidateStream {
   template <class Shape>
   bool next(Candidate<Shape>& candidate) {
     while (left_ > 0 && position_ < keys_.size()) {
-      const Key key = in_order_ ? keys_.ranked(position_) : keys_.unranked(position_);
+      const KeyFor<Real> key = in_order_ ? keys_.ranked(position_) : keys_.unranked(position_);
       ++position_;
       if (image_.load(key, candidate)) return --left_, true;
     }
@@ -29,8 +30,8 @@ class CandidateStream {
   }
 
  private:
-  const Image& image_;
-  RankedKeys& keys_;
+  const Image<Real>& image_;
+  RankedKeysFor<Real>& keys_;
   size_t position_ = 0;
   int left_;
   bool in_order_ = true;
@@ -40,9 +41,9 @@ class CandidateStream {
 template <class Shape>
 class IndexedBoxes {
  public:
-  void restart(const Image& image, const Simd& simd, const BoxShrinker& shrinker) {
+  void restart(int groups, const Simd& simd, const BoxShrinker& shrinker) {
     shrinker_ = shrinker;
-    trees_.restart(simd, image.groups());
+    trees_.restart(simd, groups);
     slots_.clear();
   }
 

@@ -9,9 +9,12 @@ namespace nmsfuse::cpu {
 
 template <class Shape>
 class InRankOrder {
+  using Real = RealOf<Shape>;
+
  public:
   // `suppressors` is empty. Returns the number of detections written.
-  int run(const Image& image, CandidateStream stream, IndexedBoxes<Shape>& suppressors) {
+  int run(const Image<Real>& image, CandidateStream<Real> stream,
+          IndexedBoxes<Shape>& suppressors) {
     if (image.recipe.only_removes()) return remove(image, stream, suppressors);
     vote_sums_.clear();
     best_.clear();
@@ -21,18 +24,19 @@ class InRankOrder {
 
  private:
   struct Result {
-    Key key;   // the final score and the id
-    int slot;  // -1 for a box that suppresses nothing
+    KeyFor<Real> key;  // the final score and the id
+    int slot;          // -1 for a box that suppresses nothing
     Shape shape;
 
     bool operator<(const Result& other) const { return key > other.key; }
   };
   struct Neighbour {
     int slot;
-    float overlap;
+    Real overlap;
   };
 
-  static int remove(const Image& image, CandidateStream& stream, IndexedBoxes<Shape>& suppressors) {
+  static int remove(const Image<Real>& image, CandidateStream<Real>& stream,
+                    IndexedBoxes<Shape>& suppressors) {
     const Recipe& recipe = image.recipe;
     int count = 0;
     for (Candidate<Shape> next; count < recipe.max_det && stream.next(next);) {
@@ -43,7 +47,8 @@ class InRankOrder {
     return count;
   }
 
-  void suppress_all(const Image& image, CandidateStream& stream, IndexedBoxes<Shape>& suppressors) {
+  void suppress_all(const Image<Real>& image, CandidateStream<Real>& stream,
+                    IndexedBoxes<Shape>& suppressors) {
     const Recipe& recipe = image.recipe;
     const bool votes = recipe.vote != Vote::kNone;
     for (Candidate<Shape> next; stream.next(next);) {
@@ -51,8 +56,8 @@ class InRankOrder {
       const bool full = best_.size() == size_t(recipe.max_det);
       if (full && !votes && recipe.decays() && next.score < value_of(best_.front().key)) return;
 
-      const SuppressionState state = suppress(recipe, suppressors, next);
-      const float score = next.score * state.factor;
+      const SuppressionState<Real> state = suppress(recipe, suppressors, next);
+      const Real score = next.score * state.factor;
       if (votes) cast_votes(image, suppressors, next, score, state);
       if (recipe.rank == Rank::kQuality && state.suppressed()) {
         suppressors[state.first].score = max(suppressors[state.first].score, score);
@@ -73,12 +78,12 @@ class InRankOrder {
     }
   }
 
-  SuppressionState suppress(const Recipe& recipe, IndexedBoxes<Shape>& suppressors,
-                            const Candidate<Shape>& candidate) {
-    SuppressionState state;
+  SuppressionState<Real> suppress(const Recipe& recipe, IndexedBoxes<Shape>& suppressors,
+                                  const Candidate<Shape>& candidate) {
+    SuppressionState<Real> state;
     neighbours_.clear();
     suppressors.any_near(candidate, [&](int slot) {
-      const float u = overlap(recipe, suppressors[slot].shape, candidate.shape);
+      const Real u = overlap(recipe, suppressors[slot].shape, candidate.shape);
       state.add(recipe, suppressors[slot], slot, candidate.shape, u);
       if (recipe.vote != Vote::kNone) neighbours_.push_back({slot, u});
       return false;
@@ -86,8 +91,8 @@ class InRankOrder {
     return state;
   }
 
-  void cast_votes(const Image& image, IndexedBoxes<Shape>& suppressors,
-                  const Candidate<Shape>& voter, float score, const SuppressionState& state) {
+  void cast_votes(const Image<Real>& image, IndexedBoxes<Shape>& suppressors,
+                  const Candidate<Shape>& voter, Real score, const SuppressionState<Real>& state) {
     if constexpr (kIsAxisAligned<Shape>) {
       for (const auto& [slot, u] : neighbours_) {
         vote_sums_[slot].add(image, suppressors[slot], voter, u, score, slot == state.first);
@@ -106,7 +111,7 @@ class InRankOrder {
     std::push_heap(best_.begin(), best_.end());
   }
 
-  int write_best(const Image& image, IndexedBoxes<Shape>& suppressors) {
+  int write_best(const Image<Real>& image, IndexedBoxes<Shape>& suppressors) {
     const Recipe& recipe = image.recipe;
     for (int slot = 0; !recipe.decays() && slot < suppressors.size(); ++slot) {
       const Result kept{make_key(suppressors[slot].score, id_of(suppressors[slot].key)), slot,
@@ -127,7 +132,7 @@ class InRankOrder {
   }
 
   std::vector<Result> best_;
-  std::vector<VoteSum> vote_sums_;
+  std::vector<VoteSum<Real>> vote_sums_;
   std::vector<Neighbour> neighbours_;
 };
 

@@ -12,24 +12,27 @@ namespace {
 
 template <class Shape>
 struct Buffers {
-  RankedKeys keys;
+  using Real = RealOf<Shape>;
+
+  RankedKeysFor<Real> keys;
   ScanBuffers scan_buffers;
   IndexedBoxes<Shape> suppressors;
   InRankOrder<Shape> in_rank_order;
   BySelection<Shape> by_selection;
-  Relocation relocation;
+  Relocation<Real> relocation;
 
   size_t size() const { return keys.size(); }
 };
 
-template <class Shape>
-int run_image(const Image& image, const Simd& simd) {
+template <class Shape, class Real>
+int run_image(const Image<Real>& image, const Simd& simd) {
   const Recipe& recipe = image.recipe;
   Scratch<Buffers<Shape>> scratch;
   scan(image, simd, scratch->keys.restart(), scratch->scan_buffers);
-  const CandidateStream stream(image, scratch->keys);
+  const CandidateStream<Real> stream(image, scratch->keys);
   IndexedBoxes<Shape>& suppressors = scratch->suppressors;
-  suppressors.restart(image, simd, BoxShrinker(recipe, no_effect_overlap(recipe, image.iou)));
+  suppressors.restart(image.groups(), simd,
+                      BoxShrinker(recipe, no_effect_overlap(recipe, float(image.iou))));
   if constexpr (kIsAxisAligned<Shape>) {
     if (recipe.vote == Vote::kRelocation)
       return scratch->relocation.run(image, simd, stream, suppressors);
@@ -38,6 +41,13 @@ int run_image(const Image& image, const Simd& simd) {
     return scratch->by_selection.run(image, stream, suppressors);
   }
   return scratch->in_rank_order.run(image, stream, suppressors);
+}
+
+template <class Real>
+void run_as(const Job& job, int index, const Simd& simd) {
+  const Image<Real> image(job, index);
+  image.finish(job.recipe.geometry == Geometry::kBox ? run_image<AxisAligned<Real>>(image, simd)
+                                                     : run_image<Rotated<Real>>(image, simd));
 }
 
 }  // namespace
@@ -51,9 +61,7 @@ void check(const Job& job) {
 }
 
 void run(const Job& job, int index, const Simd& simd) {
-  const Image image(job, index);
-  const bool axis_aligned = job.recipe.geometry == Geometry::kBox;
-  image.finish(axis_aligned ? run_image<Box>(image, simd) : run_image<RotatedBox>(image, simd));
+  job.is_double ? run_as<double>(job, index, simd) : run_as<float>(job, index, simd);
 }
 
 }  // namespace nmsfuse::cpu

@@ -1,6 +1,7 @@
 // Sorts keys lazily, best first, and only as far as they are read.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "core/key.h"
@@ -36,5 +37,32 @@ class RankedKeys {
   std::vector<size_t> ends_;
   size_t sorted_ = 0;
 };
+
+// The same interface for float64 keys, which are all sorted when the first is read.
+class RankedWideKeys {
+ public:
+  std::vector<WideKey>& restart() {
+    keys_.clear();
+    is_sorted_ = false;
+    return keys_;
+  }
+
+  size_t size() const { return keys_.size(); }
+
+  WideKey ranked(size_t position) {
+    if (!is_sorted_) std::sort(keys_.rbegin(), keys_.rend());
+    is_sorted_ = true;
+    return keys_[position];
+  }
+
+  WideKey unranked(size_t position) const { return keys_[position]; }
+
+ private:
+  std::vector<WideKey> keys_;
+  bool is_sorted_ = false;
+};
+
+template <class Real>
+using RankedKeysFor = std::conditional_t<std::is_same_v<Real, double>, RankedWideKeys, RankedKeys>;
 
 }  // namespace nmsfuse::cpu

@@ -12,8 +12,8 @@ constexpr int kStridedLookAhead = 48;
 
 class LevelScan {
  public:
-  LevelScan(const Image& image, const ScoreFilter& filter, const Level& level, const Simd& simd,
-            std::vector<Key>& keys, ScanBuffers& buffers)
+  LevelScan(const Image<float>& image, const ScoreFilter<float>& filter, const Level& level,
+            const Simd& simd, std::vector<Key>& keys, ScanBuffers& buffers)
       : image_(image),
         filter_(filter),
         level_(level),
@@ -159,8 +159,8 @@ class LevelScan {
     }
   }
 
-  const Image& image_;
-  const ScoreFilter& filter_;
+  const Image<float>& image_;
+  const ScoreFilter<float>& filter_;
   const Level& level_;
   const View& scores_;
   const Simd& simd_;
@@ -172,11 +172,35 @@ class LevelScan {
 
 }  // namespace
 
-void scan(const Image& image, const Simd& simd, std::vector<Key>& keys, ScanBuffers& buffers) {
-  const ScoreFilter filter(image);
+void scan(const Image<float>& image, const Simd& simd, std::vector<Key>& keys,
+          ScanBuffers& buffers) {
+  const ScoreFilter<float> filter(image);
   for (int i = 0; i < image.job.level_count; ++i) {
     const Level& level = image.job.levels[i];
     if (level.anchors > 0) LevelScan(image, filter, level, simd, keys, buffers).run();
+  }
+}
+
+void scan(const Image<double>& image, const Simd&, std::vector<WideKey>& keys, ScanBuffers&) {
+  const ScoreFilter<double> filter(image);
+  const Job& job = image.job;
+  for (int anchor = 0; anchor < job.anchors; ++anchor) {
+    const auto add_candidate = [&](int channel, double value) {
+      const WideKey key = filter.candidate_key(anchor, channel, value, 1);
+      if (key != WideKey{}) keys.push_back(key);
+    };
+    int best = -1;
+    double threshold = filter.threshold();
+    for (int channel = 0; channel < job.score_channels; ++channel) {
+      const double value = job.levels[0].scores.at<double>(image.index, anchor, channel);
+      if (!(value > threshold && is_finite(value))) continue;
+      if (job.recipe.multi_label) {
+        add_candidate(channel, value);
+      } else {
+        best = channel, threshold = value;
+      }
+    }
+    if (best >= 0) add_candidate(best, threshold);
   }
 }
 

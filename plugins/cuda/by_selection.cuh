@@ -10,7 +10,7 @@ namespace nmsfuse::cuda {
 template <class Shape>
 class BySelection {
  public:
-  NMSFUSE_DEVICE BySelection(const Image& image, const ImageWorkspace<Shape>& workspace)
+  NMSFUSE_DEVICE BySelection(const Image<float>& image, const ImageWorkspace<Shape>& workspace)
       : image_(image), recipe_(image.recipe), workspace_(workspace), pairs_(image) {}
 
   // Returns the number of detections written.
@@ -55,10 +55,10 @@ class BySelection {
   }
 
   NMSFUSE_DEVICE Box relocated(const Candidate<Box>& selected) {
-    VoteSum vote_sum;
+    VoteSum<float> vote_sum;
     each_live([&](const Candidate<Box>& other, Key key) {
       if (other.group == selected.group &&
-          proximity(selected.shape, other.shape) < recipe_.proximity) {
+          proximity(selected.shape, other.shape) < as<float>(recipe_.proximity)) {
         vote_sum.add_neighbour(selected.shape, other.shape);
       }
       return key;
@@ -68,12 +68,12 @@ class BySelection {
 
   // Decays or suppresses the remaining boxes by the selected one. Returns its box after any voting.
   NMSFUSE_DEVICE Shape apply(const Candidate<Shape>& selected) {
-    [[maybe_unused]] VoteSum vote_sum;
+    [[maybe_unused]] VoteSum<float> vote_sum;
     each_live([&](Candidate<Shape>& other, Key key) {
       const float u = pairs_.overlap_of(selected, other);
       if (u == 0) return key;
       if constexpr (kIsAxisAligned<Shape>) {
-        if (recipe_.vote == Vote::kVariance) vote_sum.add(image_, selected, other, u, 0, true);
+        if (recipe_.vote == Vote::kVariance) vote_sum.add(image_, selected, other, u, 0.0f, true);
       }
       return survives(image_, selected, other, u) ? sort_key(image_, other) : kNoKey;
     });
@@ -83,12 +83,12 @@ class BySelection {
     return selected.shape;
   }
 
-  NMSFUSE_DEVICE Box voted_box(VoteSum& vote_sum, const Candidate<Box>& owner) const {
+  NMSFUSE_DEVICE Box voted_box(VoteSum<float>& vote_sum, const Candidate<Box>& owner) const {
     add_up(vote_sum, [](float value) { return block_reduce<kThreads>(value, Sum{}); });
     return vote_sum.result(image_, owner, owner.score);
   }
 
-  const Image& image_;
+  const Image<float>& image_;
   const Recipe& recipe_;
   const ImageWorkspace<Shape>& workspace_;
   const Pairs pairs_;

@@ -10,7 +10,7 @@ namespace nmsfuse::cuda {
 template <class Shape>
 class InRankOrder {
  public:
-  NMSFUSE_DEVICE InRankOrder(const Image& image, const ImageWorkspace<Shape>& workspace)
+  NMSFUSE_DEVICE InRankOrder(const Image<float>& image, const ImageWorkspace<Shape>& workspace)
       : image_(image), recipe_(image.recipe), workspace_(workspace), pairs_(image) {}
 
   // Returns the number of detections written.
@@ -41,7 +41,7 @@ class InRankOrder {
       Candidate<Shape> mine{};
       bool valid = key != kNoKey && image_.load(key, mine);
       chunk[thread_id()] = mine;
-      SuppressionState state;
+      SuppressionState<float> state;
       if (valid) state = pairs_.suppress(workspace_.suppressors, suppressor_count_, mine);
       valid = in_chunk_nms(chunk, size, mine, valid, state);
       record(mine, valid, state);
@@ -64,7 +64,7 @@ class InRankOrder {
   // Runs NMS within a chunk and appends the chunk's suppressors to the list. Returns false if this
   // thread has no candidate, or if max_det was reached before its turn.
   NMSFUSE_DEVICE bool in_chunk_nms(Candidate<Shape>* chunk, int size, Candidate<Shape>& mine,
-                                   bool valid, SuppressionState& state) {
+                                   bool valid, SuppressionState<float>& state) {
     __shared__ unsigned suppressor_lanes_of[kThreads / kWarp];
     __syncwarp();
     const Candidate<Shape>* own_warp = chunk + warp_id() * kWarp;
@@ -119,7 +119,7 @@ class InRankOrder {
     return better_lanes;
   }
 
-  NMSFUSE_DEVICE unsigned find_suppressors(bool valid, const SuppressionState& state,
+  NMSFUSE_DEVICE unsigned find_suppressors(bool valid, const SuppressionState<float>& state,
                                            BetterLanes better_lanes) const {
     if (!only_kept_suppress()) return warp_ballot(valid);
     const bool unsuppressed = valid && !state.suppressed();
@@ -141,7 +141,7 @@ class InRankOrder {
   // Writes a chunk's detections if their order is final, and else lists them in
   // `workspace_.scratch`.
   NMSFUSE_DEVICE void record(const Candidate<Shape>& mine, bool valid,
-                             const SuppressionState& state) {
+                             const SuppressionState<float>& state) {
     const int id = id_of(mine.key);
     if (recipe_.rank == Rank::kQuality) {
       // Scores are positive, so their bits compare as integers in the same order.
@@ -191,7 +191,7 @@ class InRankOrder {
     for (int size; written_ < recipe_.max_det && (size = chunks.next(key)) > 0;) {
       if (key != kNoKey && written_ + thread_id() < recipe_.max_det) {
         Shape shape;
-        image_.decode(id_of(key), shape);
+        image_.decode(image_.anchor_of(id_of(key)), image_.class_of(id_of(key)), shape);
         image_.write(written_ + thread_id(), id_of(key), value_of(key), shape);
       }
       written_ = min(written_ + size, recipe_.max_det);
@@ -209,7 +209,7 @@ class InRankOrder {
       const int slot = recipe_.keeps_order() ? row : find_suppressor(id);
       if (slot < 0) continue;
       const Candidate<Box> owner = workspace_.suppressors[slot];
-      VoteSum vote_sum;
+      VoteSum<float> vote_sum;
       for (int64_t i = lane_id(); i < workspace_.count; i += kWarp) {
         const Candidate<Box>& voter = workspace_.pool[i];
         if (voter.key == kNoKey || voter.key >= owner.key) continue;
@@ -218,7 +218,8 @@ class InRankOrder {
           vote_sum.add(image_, owner, voter, u, voter.score, workspace_.scratch[i] == Key(slot));
       }
       add_up(vote_sum, [](float value) { return warp_reduce(value, Sum{}); });
-      if (lane_id() == 0) image_.write_box(row, vote_sum.result(image_, owner, outputs.scores[at]));
+      if (lane_id() == 0)
+        image_.write_box(row, vote_sum.result(image_, owner, image_.output_scores()[at]));
     }
   }
 
@@ -227,7 +228,7 @@ class InRankOrder {
     const bool needs_state = recipe_.decays() || recipe_.vote == Vote::kWeightedFirst;
     for (int64_t i = thread_id(); i < workspace_.count; i += kThreads) {
       Candidate<Box> voter{};
-      SuppressionState state;
+      SuppressionState<float> state;
       if (workspace_.keys[i] == kNoKey || !image_.load(workspace_.keys[i], voter)) {
         voter.key = kNoKey;
       } else if (needs_state) {
@@ -248,7 +249,7 @@ class InRankOrder {
     return warp_reduce(found, Max{});
   }
 
-  const Image& image_;
+  const Image<float>& image_;
   const Recipe& recipe_;
   const ImageWorkspace<Shape>& workspace_;
   const Pairs pairs_;

@@ -15,7 +15,7 @@ static_assert(sizeof(Job) + sizeof(Workspace) <= 4096, "the limit on a kernel's 
 template <template <class> class Schedule, class Shape>
 __global__ void __launch_bounds__(kThreads, 1)
     suppress_kernel(const __grid_constant__ Job job, const __grid_constant__ Workspace workspace) {
-  const Image image(job, static_cast<int>(blockIdx.x));
+  const Image<float> image(job, static_cast<int>(blockIdx.x));
   ImageWorkspace<Shape> own(workspace, image.index);
   const Tile* tiles = workspace.tiles + int64_t{image.index} * workspace.tile_count;
   own.count = gather_keys(tiles, workspace.tile_count, own.scratch, own.keys);

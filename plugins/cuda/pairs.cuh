@@ -9,7 +9,7 @@ namespace nmsfuse::cuda {
 // Computes overlaps of candidates. Two that cannot affect each other get an overlap of 0.
 class Pairs {
  public:
-  NMSFUSE_DEVICE explicit Pairs(const Image& image)
+  NMSFUSE_DEVICE explicit Pairs(const Image<float>& image)
       : recipe_(image.recipe), shrinker_(recipe_, no_effect_overlap(recipe_, image.iou)) {}
 
   template <class Shape>
@@ -21,8 +21,8 @@ class Pairs {
   }
 
   template <class Shape>
-  NMSFUSE_DEVICE void apply_pair(SuppressionState& state, const Candidate<Shape>& by, int slot,
-                                 const Candidate<Shape>& candidate) const {
+  NMSFUSE_DEVICE void apply_pair(SuppressionState<float>& state, const Candidate<Shape>& by,
+                                 int slot, const Candidate<Shape>& candidate) const {
     if (recipe_.only_removes() && state.suppressed()) return;
     const float u = overlap_of(by, candidate);
     if (u > 0) state.add(recipe_, by, slot, candidate.shape, u);
@@ -30,9 +30,9 @@ class Pairs {
 
   // Applies the suppressors that rank above the candidate. The list is in rank order.
   template <class Shape>
-  NMSFUSE_DEVICE SuppressionState suppress(const Candidate<Shape>* suppressors, int count,
-                                           const Candidate<Shape>& candidate) const {
-    SuppressionState state;
+  NMSFUSE_DEVICE SuppressionState<float> suppress(const Candidate<Shape>* suppressors, int count,
+                                                  const Candidate<Shape>& candidate) const {
+    SuppressionState<float> state;
     for (int slot = 0; slot < count && suppressors[slot].key > candidate.key; ++slot) {
       apply_pair(state, suppressors[slot], slot, candidate);
       if (recipe_.only_removes() && state.suppressed()) break;
@@ -46,7 +46,7 @@ class Pairs {
 };
 
 template <class Reduce>
-NMSFUSE_DEVICE void add_up(VoteSum& vote_sum, Reduce sum) {
+NMSFUSE_DEVICE void add_up(VoteSum<float>& vote_sum, Reduce sum) {
 #pragma unroll
   for (int side = 0; side < 4; ++side) {
     vote_sum.offsets[side] = sum(vote_sum.offsets[side]);

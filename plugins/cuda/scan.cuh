@@ -20,8 +20,8 @@ struct alignas(kQuad * sizeof(T)) Quad {
 template <class T>
 class ThreadScores {
  public:
-  NMSFUSE_DEVICE ThreadScores(const Image& image, const ScoreFilter& filter, const Level& level,
-                              int tile_anchor)
+  NMSFUSE_DEVICE ThreadScores(const Image<float>& image, const ScoreFilter<float>& filter,
+                              const Level& level, int tile_anchor)
       : image_(image), scores_(level.scores) {
     // Neighbouring threads read neighbouring memory, in either layout.
     const bool columns = scores_.anchor_stride == 1;
@@ -62,7 +62,7 @@ class ThreadScores {
         const int channel = first + n * kClassSlices;
 #pragma unroll
         for (int i = 0; i < kQuad; ++i) {
-          const float value = to_real(quads[n].values[i]);
+          const float value = to_float(quads[n].values[i]);
           if (channel < channels && value > thresholds[i] && is_finite(value))
             visit(i, channel, value);
         }
@@ -85,7 +85,7 @@ class ThreadScores {
     return quad;
   }
 
-  const Image& image_;
+  const Image<float>& image_;
   const View& scores_;
   int slice_;
   unsigned active_ = 0;
@@ -94,7 +94,7 @@ class ThreadScores {
 
 // Each returns how many keys the block wrote.
 template <class T>
-NMSFUSE_DEVICE int scan_best_class(const Image& image, const ScoreFilter& filter,
+NMSFUSE_DEVICE int scan_best_class(const Image<float>& image, const ScoreFilter<float>& filter,
                                    const Level& level, int tile_anchor, Key* slots) {
   __shared__ Key best[kTileAnchors];
   const bool has_anchor = thread_id() < kTileAnchors;
@@ -124,7 +124,7 @@ NMSFUSE_DEVICE int scan_best_class(const Image& image, const ScoreFilter& filter
 }
 
 template <class T>
-NMSFUSE_DEVICE int scan_every_class(const Image& image, const ScoreFilter& filter,
+NMSFUSE_DEVICE int scan_every_class(const Image<float>& image, const ScoreFilter<float>& filter,
                                     const Level& level, int tile_anchor, Key* slots) {
   const ThreadScores<T> scores(image, filter, level, tile_anchor);
   int count = 0;
@@ -146,8 +146,8 @@ NMSFUSE_DEVICE int scan_every_class(const Image& image, const ScoreFilter& filte
 template <bool kEveryClass>
 __global__ void __launch_bounds__(kScanThreads, 2)
     scan_kernel(const __grid_constant__ Job job, const __grid_constant__ Workspace workspace) {
-  const Image image(job, static_cast<int>(blockIdx.y));
-  const ScoreFilter filter(image);
+  const Image<float> image(job, static_cast<int>(blockIdx.y));
+  const ScoreFilter<float> filter(image);
   int tile = static_cast<int>(blockIdx.x), position = 0;
   while (tile >= tiles_of(job.levels[position])) tile -= tiles_of(job.levels[position++]);
   const Level& level = job.levels[position];

@@ -40,8 +40,7 @@ std::vector<std::string> instruction_sets() {
 
 // Through NumPy's own API, which takes a fraction of the time that wrapping our memory would.
 template <class T, class... Sizes>
-nb::object new_array(T*& data, Sizes... sizes) {
-  const int type = std::is_same_v<T, float> ? NPY_FLOAT32 : sizeof(T) == 4 ? NPY_INT32 : NPY_INT64;
+nb::object new_array(int type, T*& data, Sizes... sizes) {
   const npy_intp shape[] = {static_cast<npy_intp>(sizes)...};
   PyObject* array = PyArray_SimpleNew(sizeof...(sizes), shape, type);
   if (!array) throw nb::python_error();
@@ -53,6 +52,7 @@ Tensor tensor_of(const Array& array) {
   constexpr nb::dlpack::dtype kHalf{static_cast<uint8_t>(nb::dlpack::dtype_code::Float), 16, 1};
   const auto type = array.dtype() == nb::dtype<float>()     ? ElementType::kFloat32
                     : array.dtype() == kHalf                ? ElementType::kFloat16
+                    : array.dtype() == nb::dtype<double>()  ? ElementType::kFloat64
                     : array.dtype() == nb::dtype<int32_t>() ? ElementType::kInt32
                                                             : ElementType::kOther;
   return {array.data(), type, int64_t(array.ndim()), array.shape_ptr(), array.stride_ptr()};
@@ -65,10 +65,12 @@ nb::tuple run(const Node& node, const std::vector<Array>& inputs,
   Job job = node.bind(tensors);
   const int batch = job.batch, rows = job.recipe.max_det;
   Outputs& out = job.outputs;
+  const int real = job.is_double ? NPY_FLOAT64 : NPY_FLOAT32;
   nb::tuple results = nb::make_tuple(
-      new_array(out.count, batch, 1), new_array(out.boxes, batch, rows, job.recipe.box_width()),
-      new_array(out.scores, batch, rows), new_array(out.classes, batch, rows),
-      new_array(out.indices, batch, rows));
+      new_array(NPY_INT32, out.count, batch, 1),
+      new_array(real, out.boxes, batch, rows, job.recipe.box_width()),
+      new_array(real, out.scores, batch, rows), new_array(NPY_INT32, out.classes, batch, rows),
+      new_array(NPY_INT32, out.indices, batch, rows));
   {
     const nb::gil_scoped_release unlocked;
     const cpu::Simd& simd = simd_named(instruction_set);
@@ -106,7 +108,7 @@ nb::object keep(const Array& boxes, const Array& scores, const std::optional<Gro
     kept = cpu::keep(list);
   }
   int64_t* positions;
-  nb::object result = new_array(positions, kept.size());
+  nb::object result = new_array(NPY_INT64, positions, kept.size());
   std::copy(kept.begin(), kept.end(), positions);
   return result;
 }

@@ -33,7 +33,7 @@ class Case {
  public:
   Case() {
     choose_method();
-    choose_head();
+    one_in(8) ? choose_float64_inputs() : choose_head();
     if (one_in(3)) corrupt();
   }
 
@@ -77,6 +77,20 @@ class Case {
     set("top_k", pick({0, 0, 5, 600}));
   }
 
+  // The float64 kernel takes decoded boxes and scores only.
+  void choose_float64_inputs() {
+    const int anchors = pick({0, 1, 65, 700}), classes = pick({1, 3});
+    const bool per_class = one_in(3);
+    is_double_ = true;
+    set("logits", 0), set("y_first", 0), set("classes", classes), set("per_class_boxes", per_class);
+    field("scores", 2, anchors, classes, 1);
+    field("boxes", 2, anchors, (per_class ? classes : 1) * width_, pick({20.0f, 1e38f}));
+    field("quality", 2, anchors, 1, 1);
+    field("density", 2, anchors, 1, 1);
+    field("variances", 2, anchors, 4, 1);
+    if (one_in(4)) set("class_scores_input", add({classes}, 1, ElementType::kFloat64));
+  }
+
   void choose_head() {
     const int batch = pick({0, 1, 1, 1, 1, 2}), classes = pick({1, 3, 17});
     const int bins = width_ == 4 && one_in(4) ? 3 : 1;
@@ -105,7 +119,9 @@ class Case {
   void field(const char* role, int batch, int anchors, int channels, float scale) {
     const bool first = one_in(2);
     const int start = below(2), held = start + channels;
-    const auto type = one_in(3) ? ElementType::kFloat16 : ElementType::kFloat32;
+    const auto type = is_double_  ? ElementType::kFloat64
+                      : one_in(3) ? ElementType::kFloat16
+                                  : ElementType::kFloat32;
     const int input = add({batch, first ? held : anchors, first ? anchors : held}, scale, type);
     auto& triples = attributes.try_emplace(role, std::vector<double>{}).first->second;
     for (const int number : {input, int{first}, start}) std::get<1>(triples).push_back(number);
@@ -116,15 +132,17 @@ class Case {
     if (one_in(90)) shape.resize(below(5), 1);
     size_t size = 1;
     for (const int64_t axis : shape) size *= axis;
-    const size_t bytes = type == ElementType::kFloat16 ? 2 : 4;
+    const size_t bytes = type == ElementType::kFloat16 ? 2 : type == ElementType::kFloat64 ? 8 : 4;
     std::vector<char>& data = buffers_.emplace_back(size * bytes);
     for (size_t i = 0; i < size; ++i) {
       const float real = one_in(50) ? extreme_value() : scale * static_cast<float>(below(64)) / 64;
       const auto half = static_cast<uint16_t>(one_in(50) ? rng() : 0x3000 + below(64) * 128);
       const int32_t whole = below(static_cast<int>(scale) + 1);
-      const void* source = type == ElementType::kFloat32 ? static_cast<const void*>(&real)
-                           : type == ElementType::kInt32 ? static_cast<const void*>(&whole)
-                                                         : &half;
+      const double wide = real * (one_in(20) ? 1e200 : 1.0);
+      const void* source = type == ElementType::kFloat32   ? static_cast<const void*>(&real)
+                           : type == ElementType::kFloat64 ? static_cast<const void*>(&wide)
+                           : type == ElementType::kInt32   ? static_cast<const void*>(&whole)
+                                                           : &half;
       memcpy(&data[i * bytes], source, bytes);
     }
     inputs.emplace_back(data.data(), type, static_cast<int64_t>(shape.size()), shape.data());
@@ -144,21 +162,39 @@ class Case {
   }
 
   int width_ = 4;
+  bool is_double_ = false;
   std::vector<std::vector<char>> buffers_;
 };
 
 // Runs the job into dirty outputs, and returns the counts, classes, anchors and scores.
-template <class Run>
+template <class Real = float, class Run>
 auto kept_by(Job job, Run run) {
   const size_t rows = size_t(job.batch) * job.recipe.max_det;
   std::vector<int32_t> count(job.batch, -7), classes(rows, -7), indices(rows, -7);
-  std::vector<float> boxes(rows * job.recipe.box_width()), scores(rows);
+  std::vector<Real> boxes(rows * job.recipe.box_width()), scores(rows);
   job.outputs = {count.data(), boxes.data(), scores.data(), classes.data(), indices.data()};
   run(job);
   return std::tuple{count, classes, indices, scores};
 }
 
+template <class Real>
+auto kept_on_cpu(const Job& job, const cpu::Simd& simd) {
+  return kept_by<Real>(job, [&](const Job& bound) {
+    for (int image = 0; image < bound.batch; ++image) cpu::run(bound, image, simd);
+  });
+}
+
+// There is no float64 CUDA kernel, so the instruction sets are compared with each other.
+bool float64_agrees(const Job& job) {
+  const auto expected = kept_on_cpu<double>(job, cpu::best_simd());
+  for (const auto* simd = cpu::available_simd() + 1; *simd; ++simd) {
+    if (kept_on_cpu<double>(job, **simd) != expected) return false;
+  }
+  return true;
+}
+
 bool node_agrees(const Job& job) {
+  if (job.is_double) return float64_agrees(job);
   const auto on_gpu = kept_by(job, [](const Job& bound) {
     std::vector<char> workspace(cuda::workspace_size(bound) + 1, static_cast<char>(rng()));
     cuda::enqueue(bound, workspace.data() + 1, nullptr);
@@ -168,9 +204,7 @@ bool node_agrees(const Job& job) {
   const bool is_exact = recipe.vote != Vote::kRelocation &&
                         (!recipe.decays() || recipe.suppressors == Suppressors::kSelected);
   for (const auto* simd = cpu::available_simd(); *simd; ++simd) {
-    const auto on_cpu = kept_by(job, [&](const Job& bound) {
-      for (int image = 0; image < bound.batch; ++image) cpu::run(bound, image, **simd);
-    });
+    const auto on_cpu = kept_on_cpu<float>(job, **simd);
     if (is_exact && on_cpu != on_gpu) return false;
   }
   return true;

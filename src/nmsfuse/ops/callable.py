@@ -1,19 +1,19 @@
-"""The settings as a callable, straight onto the kernels."""
+"""`NMS`: the settings as a callable that runs the kernels directly, with no graph."""
 
+import math
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from nmsfuse.errors import InputError, require
-from nmsfuse.ops.kernels import CpuKernel
-from nmsfuse.ops.lists import is_tensor
+from nmsfuse.ops.conversion import is_tensor, real_array, real_tensor
+from nmsfuse.ops.kernels import CpuKernel, Float64CpuKernel
 from nmsfuse.spec import Detections, Layout, Recipe, Settings
 from nmsfuse.spec.plain import plain_inputs, plain_layout
-
-_READ_IN_PLACE = (np.dtype(np.float32), np.dtype(np.float16))
+from nmsfuse.spec.recipe import NEVER
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,10 @@ class NMS(Settings):
     ) -> Detections[Any]:
         """Detections from corner `boxes` [B,N,4] or [B,N,C,4] and `scores` [B,N,C].
 
-        NumPy arrays give arrays, and CPU or CUDA tensors give tensors. float32 and float16 are
-        read in place; other types are computed as float32. For one image, leave B out, and C too
-        if it is 1: the results then have no batch axis and no spare rows.
+        NumPy arrays give arrays, and CPU or CUDA tensors give tensors. If any input is float64, a
+        list of numbers or of an integer type wider than a byte, the arithmetic and the results are
+        float64. Otherwise they are float32. For one image, leave B out, and C too if it is 1: the
+        results then have no batch axis and no padding.
         """
         given = plain_inputs(boxes, scores, quality, density, variances)
         as_tensors = is_tensor(scores)
@@ -70,35 +71,48 @@ class NMS(Settings):
     def _plan(self, inputs: dict[str, Any]) -> "_Plan":
         shapes = {name: values.shape for name, values in inputs.items()}
         # Only the kernel checks the batch and the anchors again, so they may vary freely.
-        key = tuple([(name, len(shape), shape[2:]) for name, shape in shapes.items()])
+        key = tuple([(n, len(s), s[2:], inputs[n].itemsize) for n, s in shapes.items()])
         plan = self._plans.get(key)
         if plan is None or len({shape[:2] for shape in shapes.values()}) > 1:
             recipe = self.recipe(shapes["scores"][2])
-            plan = self._plans[key] = _Plan(recipe, plain_layout(recipe, shapes))
+            is_float64 = any(values.itemsize == 8 for values in inputs.values())
+            plan = self._plans[key] = _Plan(recipe, plain_layout(recipe, shapes), is_float64)
         return plan
 
 
 class _Plan:
-    def __init__(self, recipe: Recipe, layout: Layout) -> None:
-        self._recipe, self._layout = recipe, layout
+    """A recipe on inputs of one form. `is_float64` says that at least one of them is float64."""
+
+    def __init__(self, recipe: Recipe, layout: Layout, is_float64: bool) -> None:
+        if is_float64:
+            # NEVER filters a class out by being the largest float32, which a float64 can exceed.
+            thresholds = tuple(math.inf if s == NEVER else s for s in recipe.class_scores)
+            recipe = replace(recipe, class_scores=thresholds)
+        self._recipe, self._layout, self._is_float64 = recipe, layout, is_float64
         self._on_devices: dict[Any, Any] = {}
 
     @cached_property
     def _kernel(self) -> CpuKernel:
-        return CpuKernel(self._recipe, self._layout)
+        return (Float64CpuKernel if self._is_float64 else CpuKernel)(self._recipe, self._layout)
 
     def run(self, inputs: list[Any], as_tensors: bool) -> Detections[Any]:
         if self._recipe.geometry == "mask":
             return self._on_masks(inputs, as_tensors)
         if not as_tensors:
-            return self._kernel.run(inputs)
+            return self._on_cpu(inputs)
         device = inputs[0].device
-        if device.type == "cuda":
+        # The CUDA kernel has no float64 form, so such tensors are computed on the host.
+        if device.type == "cuda" and not self._is_float64:
             return self._on_cuda(inputs, device)
-        found = self._kernel.run([tensor.cpu().numpy() for tensor in inputs])
+        found = self._on_cpu([tensor.cpu().numpy() for tensor in inputs])
         return Detections(
             *(sys.modules["torch"].from_numpy(a).to(device) for a in vars(found).values())
         )
+
+    def _on_cpu(self, arrays: list[Any]) -> Detections[Any]:
+        if self._is_float64:
+            arrays = [array.astype(np.float64, copy=False) for array in arrays]
+        return self._kernel.run(arrays)
 
     def _on_cuda(self, inputs: list[Any], device: Any) -> Detections[Any]:
         if device not in self._on_devices:
@@ -110,24 +124,21 @@ class _Plan:
         return self._on_devices[device].run(inputs)
 
     def _on_masks(self, inputs: list[Any], as_tensors: bool) -> Detections[Any]:
-        """The work is a matrix product, so the tensor-only form serves."""
+        """The work is a matrix product, so this uses the traced form and no kernel."""
         torch = require("torch", extra="cpu")
-        from nmsfuse.exporters.traced import TracedNMS
+        from nmsfuse.exporters.traced import Float64NMS, TracedNMS
 
         tensors = [torch.as_tensor(values) for values in inputs]
-        count, masks, *rest = TracedNMS(self._recipe, self._layout).to(tensors[0].device)(*tensors)
+        module = (Float64NMS if self._is_float64 else TracedNMS)(self._recipe, self._layout)
+        count, masks, *rest = module.to(tensors[0].device)(*tensors)
         results = (count, masks.unflatten(2, tensors[0].shape[2:]), *rest)
         return Detections(*(result if as_tensors else result.numpy() for result in results))
 
 
 def _readable(values: Any, scores: Any, as_tensor: bool) -> Any:
-    """As the kernels take it. Three axes may have any strides; a fourth has to follow the third."""
+    """The kernels take any strides on three axes, but a fourth axis has to follow the third."""
     if as_tensor:
-        torch = sys.modules["torch"]
-        tensor = torch.as_tensor(values, device=scores.device).detach()
-        tensor = tensor if tensor.dtype in (torch.float32, torch.float16) else tensor.float()
+        tensor = real_tensor(values, scores.device)
         return tensor.contiguous() if tensor.ndim > max(scores.ndim, 2) else tensor
-    array = np.asarray(values)
-    if array.dtype not in _READ_IN_PLACE or not array.flags.aligned:
-        array = array.astype(np.float32)
+    array = real_array(values)
     return np.ascontiguousarray(array) if array.ndim > 2 and array.ndim > np.ndim(scores) else array

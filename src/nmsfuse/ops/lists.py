@@ -7,6 +7,7 @@ import numpy as np
 
 from nmsfuse._native import keep
 from nmsfuse.errors import InputError
+from nmsfuse.ops.conversion import is_tensor, real_array, real_tensor
 from nmsfuse.spec.limits import MAX_SCORES
 
 Values = TypeVar("Values")
@@ -35,13 +36,6 @@ def nms_rotated(
     return _keep(boxes, scores, idxs, iou_threshold, 5)
 
 
-def is_tensor(value: object) -> bool:
-    """This does not import torch, which users of arrays need not have."""
-    return type(value) is not np.ndarray and isinstance(
-        value, getattr(sys.modules.get("torch"), "Tensor", ())
-    )
-
-
 def _keep(boxes: Any, scores: Any, groups: Any, iou: float, width: int) -> Any:
     # What the kernel takes as it is goes straight there; it refuses anything else.
     try:
@@ -58,13 +52,8 @@ def _keep(boxes: Any, scores: Any, groups: Any, iou: float, width: int) -> Any:
 
 
 def _keep_arrays(boxes: Any, scores: Any, groups: Any, iou: float, width: int) -> Any:
-    def real(values: Any) -> Any:
-        array = np.asarray(values)
-        if array.dtype.kind not in "fiub":
-            raise InputError(f"boxes and scores must be real numbers, not {array.dtype}")
-        return np.array(array, np.float32 if array.dtype.char in "ef" else np.float64, order="C")
-
-    boxes, scores = real(boxes), real(scores)
+    given = (real_array(values) for values in (boxes, scores))
+    boxes, scores = (a.astype(np.float32) if a.itemsize == 2 else a for a in given)
     groups = groups if groups is None else np.asarray(groups)
     _check(boxes, scores, groups, iou, width)
     if groups is not None:
@@ -77,16 +66,8 @@ def _keep_arrays(boxes: Any, scores: Any, groups: Any, iou: float, width: int) -
 
 def _keep_tensors(boxes: Any, scores: Any, groups: Any, iou: float, width: int) -> Any:
     torch = sys.modules["torch"]
-
-    def real(values: Any) -> Any:
-        tensor = torch.as_tensor(values, device=boxes.device).detach()
-        return (
-            tensor.float()
-            if tensor.is_floating_point() and tensor.itemsize <= 4
-            else tensor.double()
-        )
-
-    corners, scores = real(boxes), real(scores)
+    given = (real_tensor(values, boxes.device) for values in (boxes, scores))
+    corners, scores = (t.float() if t.itemsize == 2 else t for t in given)
     groups = groups if groups is None else torch.as_tensor(groups, device=boxes.device).detach()
     _check(corners, scores, groups, iou, width)
     if groups is not None:

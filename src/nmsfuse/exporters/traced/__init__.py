@@ -3,6 +3,6 @@
 CandidateColumns lie along the last axis: values are [B,1,n] and boxes [B,width,n].
 """
 
-from nmsfuse.exporters.traced.module import TracedNMS
+from nmsfuse.exporters.traced.module import Float64NMS, TracedNMS
 
-__all__ = ["TracedNMS"]
+__all__ = ["Float64NMS", "TracedNMS"]

@@ -84,7 +84,11 @@ def _run(
     return repeat(
         lambda now: _is_unfinished(head, now),
         lambda now: _select(head, pool, now, is_gathered),
-        _Progress(sort_keys, Ranking.empty(head.like, head.width, head.recipe.max_det), first_row),
+        _Progress(
+            sort_keys,
+            Ranking.empty(head.like, head.dtype, head.width, head.recipe.max_det),
+            first_row,
+        ),
         rounds,
     )
 
@@ -130,7 +134,7 @@ def _top_k(head: HeadDecoder, pool: CandidateColumns) -> tuple[CandidateColumns,
     ranks = torch.nn.functional.pad(_flat(pool.ranks.mT), (0, size), value=NO_RANK)
     chosen = best_positions(ranks, size, head.steps(ranks.shape[2]), ranks.shape[2])
     is_real = pick(ranks, chosen) > NO_RANK
-    rest = ranks.scatter(2, chosen, torch.full_like(chosen, NO_RANK, dtype=torch.float32))
+    rest = ranks.scatter(2, chosen, torch.full_like(chosen, NO_RANK, dtype=ranks.dtype))
     left_out = rest.amax(dim=2, keepdim=True)
     if head.ranks_logits:
         left_out = torch.where(left_out > NO_RANK, sigmoid(left_out), NO_RANK)

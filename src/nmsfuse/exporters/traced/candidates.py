@@ -36,9 +36,10 @@ class HeadDecoder:
         layout: Layout,
         tensors: Mapping[str, Tensor],
         tables: Mapping[str, Tensor],
+        dtype: torch.dtype,
     ) -> None:
-        self.recipe, self.layout, self.tables = recipe, layout, tables
-        self.read = FieldReader(layout, tensors)
+        self.recipe, self.layout, self.tables, self.dtype = recipe, layout, tables, dtype
+        self.read = FieldReader(layout, tensors, dtype)
         self.like = tensors[layout.inputs[0]]
         self.every_class = recipe.multi_label and layout.score_channels > 1
         self.ranks_logits = layout.logits and layout.levels[0].objectness is None
@@ -166,8 +167,8 @@ class HeadDecoder:
 
     def _threshold(self, name: str | None, fixed: float) -> Tensor:
         if name:
-            return self.read.tensors[name].float().clamp(min=0)[:, None]
-        return torch.full((1, 1, 1), fixed, dtype=torch.float32, device=self.like.device)
+            return self.read.tensors[name].to(self.dtype).clamp(min=0)[:, None]
+        return torch.full((1, 1, 1), fixed, dtype=self.dtype, device=self.like.device)
 
     def _lowest_threshold(self) -> Tensor:
         general = self._threshold(self.layout.score_threshold, self.recipe.score)

@@ -12,7 +12,7 @@ def decode(
 ) -> tuple[Tensor, Tensor]:
     """Return scaled boxes and whether each is finite. In `raw` [B,channels,n] an angle is last."""
     if geometry == "mask":
-        boxes = (raw > 0.5).float()
+        boxes = (raw > 0.5).to(raw.dtype)
     elif geometry == "box3d":
         boxes = torch.cat([raw[:, :3], raw[:, 3:6].abs(), raw[:, 6:]], dim=1)
     elif geometry == "rotated":

@@ -9,11 +9,13 @@ from nmsfuse.spec import Field, Layout
 
 
 class FieldReader:
-    """The tensors have three axes. Every result is float32 [B,channels,n], at `anchors` [B,1,n] or,
-    if that is None, at all anchors."""
+    """Reads tensors that have three axes. Every result is [B,channels,n] of type `dtype`.
 
-    def __init__(self, layout: Layout, tensors: Mapping[str, Tensor]) -> None:
-        self.layout, self.tensors = layout, tensors
+    It holds the values at `anchors` [B,1,n], or at all anchors if that is None.
+    """
+
+    def __init__(self, layout: Layout, tensors: Mapping[str, Tensor], dtype: torch.dtype) -> None:
+        self.layout, self.tensors, self.dtype = layout, tensors, dtype
 
     # Sizes are read anew where they are used: PyTorch cannot export nested loops that close over
     # two equal symbolic ones.
@@ -70,11 +72,11 @@ class FieldReader:
     def total(self) -> Tensor:
         """The sum of the score tensors: the cheapest way to learn that all of them are finite."""
         names = dict.fromkeys(level.scores.tensor for level in self.layout.levels)
-        return torch.stack([self.tensors[name].float().sum() for name in names]).sum(0, True)
+        return torch.stack([self.tensors[name].to(self.dtype).sum() for name in names]).sum(0, True)
 
     def _in_place(self, field: Field, channels: int) -> tuple[Tensor, int]:
         axis = 1 if field.channels_first else 2
-        return self.tensors[field.tensor].narrow(axis, field.start, channels).float(), axis
+        return self.tensors[field.tensor].narrow(axis, field.start, channels).to(self.dtype), axis
 
     def _whole(self, field: Field, channels: int) -> Tensor:
         values, axis = self._in_place(field, channels)
@@ -86,4 +88,9 @@ class FieldReader:
         rows = rows if skip is None else rows + skip
         pitch = tensor.shape[2]
         index = rows * pitch + anchors if field.channels_first else rows + anchors * pitch
-        return tensor.flatten(1).gather(1, index.flatten(1)).unflatten(1, (channels, -1)).float()
+        return (
+            tensor.flatten(1)
+            .gather(1, index.flatten(1))
+            .unflatten(1, (channels, -1))
+            .to(self.dtype)
+        )

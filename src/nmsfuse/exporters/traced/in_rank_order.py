@@ -70,7 +70,9 @@ class InRankOrder:
             accumulator = suppressors.floats.new_zeros((head.like.shape[0], rows, capacity))
         results = None
         if not recipe.is_greedy and recipe.rank == "score":
-            results = Ranking.empty(head.like, head.width, recipe.max_det, recipe.vote != "none")
+            results = Ranking.empty(
+                head.like, head.dtype, head.width, recipe.max_det, recipe.vote != "none"
+            )
         return _Progress(
             RemainingRanks.of(head, self.size),
             suppressors,
@@ -185,5 +187,5 @@ class InRankOrder:
 
         # TensorRT fails on a loop whose condition reads another loop's output directly.
         suppressors = suppressors._replace(length=suppressors.length.abs())
-        empty = Ranking.empty(self.head.like, self.head.width, self.recipe.max_det)
+        empty = Ranking.empty(self.head.like, self.head.dtype, self.head.width, self.recipe.max_det)
         return suppressors.fold(with_best_scores, empty, self.size, self.once)

@@ -20,11 +20,14 @@ class TracedNMS(nn.Module):
     also returns, for each image, whether neither limit changed the result.
     """
 
+    arithmetic = torch.float32
+
     def __init__(self, recipe: Recipe, layout: Layout, unroll: int | None = None) -> None:
         super().__init__()
         _check(recipe, unroll)
         self.recipe, self.layout, self.unroll = recipe, layout, unroll
-        self.class_scores = nn.Buffer(torch.tensor(recipe.class_scores or [0.0]), persistent=False)
+        class_scores = torch.tensor(recipe.class_scores or [0.0], dtype=self.arithmetic)
+        self.class_scores = nn.Buffer(class_scores, persistent=False)
         self.class_groups = nn.Buffer(torch.tensor(recipe.class_groups or [0]), persistent=False)
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -35,7 +38,7 @@ class TracedNMS(nn.Module):
                 named[name][..., None] if named[name].ndim == 2 else named[name].flatten(2)
             )
         tables = {"class_scores": self.class_scores, "class_groups": self.class_groups}
-        head = HeadDecoder(self.recipe, self.layout, named, tables)
+        head = HeadDecoder(self.recipe, self.layout, named, tables, self.arithmetic)
         if self.recipe.suppressors == "selected":
             results, is_exact = by_selection(head, self.unroll)
         else:
@@ -52,6 +55,12 @@ class TracedNMS(nn.Module):
             torch.where(found, anchors, -1)[:, 0].int(),
         )
         return outputs if is_exact is None else (*outputs, is_exact[:, 0])
+
+
+class Float64NMS(TracedNMS):
+    """Computes and returns float64, for a called `NMS` on masks with float64 scores."""
+
+    arithmetic = torch.float64
 
 
 def _check(recipe: Recipe, unroll: int | None) -> None:

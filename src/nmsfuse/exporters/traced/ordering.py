@@ -38,12 +38,14 @@ class Ranking(NamedTuple):
     slots: Tensor | None = None  # where the result's votes are counted
 
     @classmethod
-    def empty(cls, like: Tensor, width: int, size: int, votes: bool = False) -> "Ranking":
+    def empty(
+        cls, like: Tensor, dtype: torch.dtype, width: int, size: int, votes: bool = False
+    ) -> "Ranking":
         shape = (like.shape[0], 1, size)
         ids = like.new_full(shape, -1, dtype=torch.long)
-        boxes = like.new_zeros((like.shape[0], width, size), dtype=torch.float32)
+        boxes = like.new_zeros((like.shape[0], width, size), dtype=dtype)
         return cls(
-            like.new_full(shape, NO_RANK, dtype=torch.float32),
+            like.new_full(shape, NO_RANK, dtype=dtype),
             ids,
             boxes,
             ids.clone() if votes else None,

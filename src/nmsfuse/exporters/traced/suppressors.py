@@ -37,7 +37,7 @@ class SuppressorList(NamedTuple):
     def empty(cls, head: HeadDecoder, capacity: int) -> "SuppressorList":
         batch = head.like.shape[0]
         return cls(
-            head.like.new_zeros((batch, 4 + head.width, capacity), dtype=torch.float32),
+            head.like.new_zeros((batch, 4 + head.width, capacity), dtype=head.dtype),
             head.like.new_zeros((batch, 2, capacity), dtype=torch.long),
             head.like.new_zeros((batch, 1, 1), dtype=torch.long),
         )
