@@ -1,14 +1,17 @@
 """torchvision's NMS functions, on NumPy arrays and on CPU or CUDA tensors."""
 
+import functools
+import importlib
 import sys
+from types import ModuleType
 from typing import Any, TypeVar
 
-import numpy as np
+from numpy import ndarray
 
 from nmsfuse._native import keep
-from nmsfuse.errors import InputError
-from nmsfuse.ops.conversion import is_tensor, real_array, real_tensor
-from nmsfuse.spec.limits import MAX_SCORES
+from nmsfuse.ops.eager import keep_arrays, keep_tensors
+
+_REFUSALS = (TypeError, ValueError, RuntimeError, AttributeError)
 
 Values = TypeVar("Values")
 
@@ -37,63 +40,46 @@ def nms_rotated(
 
 
 def _keep(boxes: Any, scores: Any, groups: Any, iou: float, width: int) -> Any:
-    # What the kernel takes as it is goes straight there; it refuses anything else.
+    # The kernel is tried first, so that the usual call pays for no check in Python. It refuses
+    # whatever needs converting.
     try:
-        if not is_tensor(boxes):
+        if type(boxes) is type(scores) is ndarray and (groups is None or type(groups) is ndarray):
             return keep(boxes, scores, groups, iou, width)
-        listed = groups if groups is None else groups.numpy()
-        return sys.modules["torch"].from_numpy(
-            keep(boxes.numpy(), scores.numpy(), listed, iou, width)
-        )
-    except (TypeError, ValueError, RuntimeError, AttributeError):
+    except _REFUSALS:
         pass
-    convert = _keep_tensors if is_tensor(boxes) else _keep_arrays
-    return convert(boxes, scores, groups, iou, width)
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return keep_arrays(boxes, scores, groups, iou, width)
+    # A tracer cannot see into the kernel, and would record its answer as a constant.
+    if (
+        torch.compiler.is_dynamo_compiling()
+        or torch._C._is_tracing()
+        or torch._C._len_torch_dispatch_stack()
+    ) and any(isinstance(values, torch.Tensor) for values in (boxes, scores, groups)):
+        from nmsfuse.ops.operators import call_operator
+
+        return call_operator(boxes, scores, groups, iou, width)
+    try:
+        listed = groups if groups is None else groups.numpy()
+        return torch.from_numpy(keep(boxes.numpy(), scores.numpy(), listed, iou, width))
+    except _REFUSALS:
+        pass
+    checked = keep_tensors if isinstance(boxes, torch.Tensor) else keep_arrays
+    return checked(boxes, scores, groups, iou, width)
 
 
-def _keep_arrays(boxes: Any, scores: Any, groups: Any, iou: float, width: int) -> Any:
-    given = (real_array(values) for values in (boxes, scores))
-    boxes, scores = (a.astype(np.float32) if a.itemsize == 2 else a for a in given)
-    groups = groups if groups is None else np.asarray(groups)
-    _check(boxes, scores, groups, iou, width)
-    if groups is not None:
-        groups = (
-            np.unique(groups, return_inverse=True)[1] if groups.dtype.kind not in "iu" else groups
-        )
-        groups = groups.astype(np.int64)
-    return keep(boxes.reshape(-1, width), scores, groups, float(iou), width)
+def _operators() -> ModuleType:
+    return importlib.import_module("nmsfuse.ops.operators")
 
 
-def _keep_tensors(boxes: Any, scores: Any, groups: Any, iou: float, width: int) -> Any:
-    torch = sys.modules["torch"]
-    given = (real_tensor(values, boxes.device) for values in (boxes, scores))
-    corners, scores = (t.float() if t.itemsize == 2 else t for t in given)
-    groups = groups if groups is None else torch.as_tensor(groups, device=boxes.device).detach()
-    _check(corners, scores, groups, iou, width)
-    if groups is not None:
-        groups = (
-            groups.unique(return_inverse=True)[1] if groups.is_floating_point() else groups.long()
-        )
-    corners = corners.reshape(-1, width)
-    if boxes.is_cuda:
-        from nmsfuse.ops.cuda import kernels
-
-        return kernels().keep(corners, scores, groups, float(iou))
-    listed = None if groups is None else groups.cpu().numpy()
-    kept = keep(corners.cpu().numpy(), scores.cpu().numpy(), listed, float(iou), width)
-    return torch.from_numpy(kept).to(boxes.device)
+def _scriptable(name: str) -> Any:
+    return getattr(_operators(), name)
 
 
-def _check(boxes: Any, scores: Any, groups: Any, iou: float, width: int) -> None:
-    shape = tuple(boxes.shape)
-    if shape[1:] != (width,) and shape != (0,):
-        raise InputError(f"boxes must be [N,{width}], not {list(shape)}")
-    for name, values in (("scores", scores), ("idxs", groups)):
-        if values is not None and tuple(values.shape) != shape[:1]:
-            raise InputError(
-                f"{name} must be [{shape[0]}], one for each box, not {list(values.shape)}"
-            )
-    if shape[0] > MAX_SCORES:
-        raise InputError(f"there may be up to {MAX_SCORES:,} boxes, not {shape[0]:,}")
-    if not 0 <= iou <= 1:
-        raise InputError(f"iou_threshold must be between 0 and 1, not {iou!r}")
+# TorchScript compiles what this hook returns in place of the function.
+for _function in (nms, batched_nms, nms_rotated):
+    vars(_function)["__prepare_scriptable__"] = functools.partial(_scriptable, _function.__name__)
+
+# Loading a saved graph needs the operators. If torch comes later, the first trace registers them.
+if sys.modules.get("torch"):
+    _operators()
