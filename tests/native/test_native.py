@@ -64,7 +64,7 @@ def test_the_jetson_cross_build_is_for_arm():
 
 
 def test_kernels_fit_every_gpu_with_no_local_arrays():
-    """A spill is a compiler error in this build."""
+    """A register spill is a compiler error in this build."""
     dump = output_of(
         package_file("nvidia", "cu13/bin/cuobjdump"),
         "-res-usage",
@@ -154,12 +154,74 @@ def test_the_tensorrt_plugin_reports_through_the_logger():
         run(one_image(*CHAIN))
 
 
-def test_the_core_and_python_have_the_same_defaults():
-    tensors = {
-        "boxes": np.float32([[*CHAIN[0]] * 200]),
-        "scores": np.linspace(0, 1, 1200, dtype=np.float32).reshape(1, -1, 2),
-    }
+# For each attribute: a value next to its default, and the attributes that let it take effect.
+GAUSSIAN, SELECTED = {"decay": "gaussian"}, {"suppressors": "selected"}
+OTHER_VALUES = {
+    "geometry": ("rotated", {}),
+    "overlap": ("diou", {}),
+    "rank": ("quality", {}),
+    "adaptive": (1, {}),
+    "suppressors": ("better", {}),
+    "decay": ("linear", {"max_det": 4000}),
+    "penalty": ("distance", GAUSSIAN),
+    "vote": ("weighted", {}),
+    "score": (0.251, {"iou": 1, "max_det": 4000}),
+    "iou": (0.451, {"max_det": 4000}),
+    "max_det": (301, {}),
+    "top_k": (2000, {"iou": 1, "max_det": 4000}),
+    "multi_label": (1, {}),
+    "agnostic": (1, {}),
+    "plus_one": (1, {}),
+    "beta": (0.601, GAUSSIAN | {"penalty": "distance"}),
+    "sigma": (0.501, GAUSSIAN),
+    "min_score": (0.251, GAUSSIAN | {"iou": 0.9, "sigma": 9, "max_det": 4000}),
+    "vote_iou": (0.451, {"vote": "weighted"}),
+    "vote_sigma": (0.0101, SELECTED | {"vote": "variance"}),
+    "proximity": (0.501, SELECTED | {"vote": "relocation"}),
+    "include_top": (1, SELECTED | {"vote": "relocation"}),
+    "coding": ("center", {}),
+    "bins": (2, {}),
+    "y_first": (1, {}),
+    "size_scale": (1.001, {"coding": "exponent"}),
+    "per_class_boxes": (1, {}),
+    "logits": (1, {}),
+    "root_score": (1, {"objectness": [2, 0, 0]}),
+}
+
+
+def dense_inputs():
+    """Boxes, scores, quality, density and variances. Each anchor has room for two boxes."""
+    rng, shape = np.random.default_rng(0), (1, 3000)
+    corners = rng.uniform(0, 40, (*shape, 2, 2))
+    boxes = np.concatenate([corners, corners + rng.uniform(5, 7, corners.shape)], axis=3)
+    others = [rng.uniform(0.1, 0.9, (*shape, width)) for width in (2, 1, 1, 4)]
+    return [np.float32(values) for values in (boxes.reshape(*shape, 8), *others)]
+
+
+@pytest.mark.parametrize(
+    "name", sorted({*OTHER_VALUES, *vars(Recipe())} - {"class_scores", "class_groups"})
+)
+def test_the_core_and_python_have_the_same_default(name):
+    """The input must tell the default from its neighbour, or equal results would prove nothing."""
+    other, context = OTHER_VALUES[name]
+    layout = Layout.plain(2, ("quality", "density", "variances"))
+    attributes = describe_node(Recipe(), layout).attributes | context
+    default = attributes.pop(name)
+
+    def run(**given):
+        listed = {
+            k: v if isinstance(v, str | list) else [v] for k, v in (attributes | given).items()
+        }
+        return [array.tobytes() for array in nmsfuse._native.Node(listed).run(dense_inputs())]
+
+    assert run() == run(**{name: default}) != run(**{name: other})
+
+
+def test_a_node_with_no_attributes_reads_plain_boxes_and_scores():
+    boxes, scores = dense_inputs()[:2]
+    tensors = {"boxes": boxes[..., :4], "scores": scores}
     plain = nmsfuse._native.Node({}).run([*tensors.values()])
+    assert plain[0] == 300
     np.testing.assert_equal(plain, tuple(vars(on_cpu(Recipe(), Layout.plain(2))(tensors)).values()))
 
 

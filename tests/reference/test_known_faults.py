@@ -1,6 +1,7 @@
 """Faults that users of other NMS tools meet, each with the right answer, on both targets."""
 
 import functools
+import itertools
 import math
 
 import numpy as np
@@ -101,24 +102,24 @@ def test_a_top_k_past_tensorrts_limit_builds_or_is_refused(tmp_path):
 
 
 @functools.cache
-def crowd_and_loner():
+def cluster_and_distant_box():
     return one_image([square(0)] * 6000 + [square(500)], [*np.linspace(0.9, 0.6, 6000), 0.5])
 
 
 def test_objects_do_not_vanish_in_crowds(kept):
-    assert kept(crowd_and_loner()).indices.tolist() == [0, 6000]
+    assert kept(cluster_and_distant_box()).indices.tolist() == [0, 6000]
 
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("implementation", [traced, on_cpu])
 def test_every_method_keeps_the_distant_box(method, implementation):
     values = {
-        "quality": crowd_and_loner()["scores"][..., 0],
+        "quality": cluster_and_distant_box()["scores"][..., 0],
         "density": np.zeros((1, 6001), np.float32),
         "variances": np.ones((1, 6001, 4), np.float32),
     }
     extras = {name: values[name] for name in METHODS[method].predictions}
-    found = detections(implementation, crowd_and_loner() | extras, method=method)
+    found = detections(implementation, cluster_and_distant_box() | extras, method=method)
     assert found.indices[:2].tolist() == [0, 6000]
     assert found.count == 2 or METHODS[method].decay != "none"
 
@@ -241,16 +242,32 @@ def test_more_classes_cost_no_more_launches(classes):
     assert (detections(in_emulator, tensors).count, launches() - before) == (100, 2)
 
 
-def test_the_cuda_kernel_keeps_nothing_between_calls():
-    """A CUDA graph replays the same launches on the same memory."""
-    run = in_emulator(Settings(iou=0.5).recipe(1), Layout.plain(1))
-    assert run(one_image(CHAIN[0], [0, 0, 0])).count == 0
-    assert first_image(run(one_image(*CHAIN))).indices.tolist() == [0, 2]
+@pytest.mark.parametrize("method", ["cluster", "matrix", "weighted", "soft"])
+def test_the_cuda_kernel_keeps_nothing_between_calls(method, monkeypatch):
+    """A CUDA graph replays the same launches on the same inputs, workspace and outputs."""
+    recipe, layout = Settings(method, iou=0.5).recipe(1), Layout.plain(1)
+    kernels, buffers = emulator().kernels, []
+    allocate = kernels.empty
+
+    def allocate_once(*arguments):
+        position = next(requests)
+        if position == len(buffers):
+            buffers.append(allocate(*arguments))
+        return buffers[position]
+
+    monkeypatch.setattr(kernels, "empty", allocate_once)
+    run, tensors = in_emulator(recipe, layout), one_image(*CHAIN)
+    for scores in ([0, 0, 0], CHAIN[1], [0, 0, 0], [0.5, 0.9, 0], CHAIN[1], [0, 0, 0.9]):
+        tensors["scores"][0, :, 0], requests = scores, itertools.count()
+        found, expected = run(tensors), on_cpu(recipe, layout)(tensors)
+        for name, values in vars(expected).items():
+            np.testing.assert_allclose(getattr(found, name), values, rtol=1e-6)
+    assert len(buffers) == 6  # the workspace and five outputs
 
 
 @pytest.mark.parametrize("geometry", ["box", "rotated"])
 def test_a_builder_may_lower_the_onnx_target_to_half(geometry):
-    """onnx's own evaluator computes in the types that a graph states; ONNX Runtime would widen."""
+    """onnx's own evaluator computes in the types that a graph states; ONNX Runtime would upcast."""
     fused = nmsfuse.export(
         Settings(iou=0.5, geometry=geometry),
         anchors=4000,
