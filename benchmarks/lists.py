@@ -24,7 +24,7 @@ IOU = 0.5
 QUADRATIC_LIMIT = 30_000
 
 
-def upright_peers(size: int) -> Contenders:
+def axis_aligned_peers(size: int) -> Contenders:
     peers = {
         "lsnms": lambda s: lsnms.nms(s["boxes64"], s["scores64"], IOU, score_threshold=0),
         "powerboxes": lambda s: powerboxes.rtree_nms(s["boxes"], s["scores64"], IOU, 0),
@@ -81,7 +81,7 @@ def on_arrays(scene: dict[str, Any]) -> Any:
 def small_rows() -> Iterator[list[Any]]:
     for size in (10, 100):
         scenes = [in_every_form(*crowd(size, seed)) for seed in range(9)]
-        peer = {"torchvision": upright_peers(size)["torchvision"]}
+        peer = {"torchvision": axis_aligned_peers(size)["torchvision"]}
         yield row(f"{size}, tensors", lambda s: nmsfuse.nms(*s["tensors"], IOU), peer, scenes)
 
 
@@ -89,7 +89,11 @@ def unseen_row(size: int = 1000) -> list[Any]:
     """A processor learns the branches of a short call that is repeated. These are too many."""
     scenes = [in_every_form(*crowd(size, seed)) for seed in range(300)]
     return row(
-        f"{size:,}, new at each call", on_arrays, upright_peers(size), scenes, timer=race_through
+        f"{size:,}, new at each call",
+        on_arrays,
+        axis_aligned_peers(size),
+        scenes,
+        timer=race_through,
     )
 
 
@@ -103,7 +107,7 @@ def other_form_rows(size: int = 10_000) -> Iterator[list[Any]]:
         "float64": lambda s: nmsfuse.nms(s["boxes64"], s["scores64"], IOU),
     }
     for form, call in calls.items():
-        yield row(f"{size:,}, {form}", call, upright_peers(size), scenes)
+        yield row(f"{size:,}, {form}", call, axis_aligned_peers(size), scenes)
 
 
 def survives(peer: Any, scenes: list[Any]) -> bool:
@@ -168,13 +172,16 @@ def tables() -> Iterator[Table]:
     rows = [*small_rows()]
     for size in (1000, 10_000, 100_000, 1_000_000):
         scenes = [in_every_form(*crowd(size, seed)) for seed in range(5 if size < 10**6 else 2)]
-        rows.append(row(f"{size:,}", on_arrays, upright_peers(size), scenes))
+        rows.append(row(f"{size:,}", on_arrays, axis_aligned_peers(size), scenes))
     yield Table("lists", header, [*rows, unseen_row(), *other_form_rows(), *rotated_rows()])
 
     rows = []
     for name, scene in SCENES.items():
         inputs = [in_every_form(*scene(100_000, seed)) for seed in range(2)]
         rows.append(
-            [*row(name, on_arrays, upright_peers(100_000), inputs), bytes_for_each_box(10**6, name)]
+            [
+                *row(name, on_arrays, axis_aligned_peers(100_000), inputs),
+                bytes_for_each_box(10**6, name),
+            ]
         )
     yield Table("scenes", ["100,000 boxes", *header[1:], "Bytes a box, of 1,000,000"], rows)

@@ -133,7 +133,7 @@ def test_junk_in_arrays_that_are_read_in_place(size):
         assert nmsfuse.nms(form, scores, 0.5).tolist() == expected
 
 
-def test_a_climb_as_long_as_the_list():
+def test_a_path_to_a_local_maximum_as_long_as_the_list():
     boxes, scores = SCENES["one chain"](5001, 0)
     assert nmsfuse.nms(boxes, -scores, 0.5).tolist() == list(range(5000, -1, -2))
 

@@ -109,7 +109,7 @@ def test_cuda_takes_two_launches_and_gives_the_same_bits_in_any_thread_order(met
 
 @pytest.mark.parametrize("name", KERNELS)
 @pytest.mark.parametrize("spread", [0.1, 3, 50, 1e4])
-def test_distance_bins_are_the_mean_of_their_softmax(name, spread):
+def test_dfl_gives_the_mean_of_a_softmax(name, spread):
     logits = np.random.default_rng(0).normal(0, spread, (1, 200, 4, 16)).astype(np.float32)
     logits[0, :3, 1, 5] = np.nan, np.inf, -np.inf
     tensors = {"boxes": logits.reshape(1, 200, 64), "scores": np.ones((1, 200, 1), np.float32)}

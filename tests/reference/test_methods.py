@@ -204,7 +204,7 @@ def test_masks_on_the_plugin_are_refused_with_the_reason():
 )
 @pytest.mark.parametrize("implementation", ["traced", "cpu", "emulator"])
 def test_many_candidates_with_tied_scores(method, implementation):
-    """Several slabs, whose keys differ only in their ids; more suppressors than a leaf holds."""
+    """The keys of several sorted chunks differ only in id, and suppressors overflow a leaf."""
     recipe = Settings(
         method, max_det=700, multi_label=True, min_score=0.5 if method == "soft" else None
     ).recipe(2)

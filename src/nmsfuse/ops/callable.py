@@ -44,7 +44,10 @@ class NMS(Settings):
         given = plain_inputs(boxes, scores, quality, density, variances)
         as_tensors = is_tensor(scores)
         if as_tensors and sys.modules["torch"]._C._is_tracing():
-            raise InputError("a trace would record this call's answer as a constant: use NMSModule")
+            raise InputError(
+                "a trace would record this call's answer as a constant: use NMSModule with "
+                "torch.export"
+            )
         inputs = {name: _readable(value, scores, as_tensors) for name, value in given.items()}
         rank = inputs["scores"].ndim
         if rank not in (1, 2, 3):

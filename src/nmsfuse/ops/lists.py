@@ -23,6 +23,8 @@ def nms(boxes: Values, scores: Values, iou_threshold: float) -> Values:
     one is above `iou_threshold`. There is no score threshold and no limit. Of equal scores the
     lower position is better, on every device. Swapped corners are put in order, and a box or score
     that is not finite is dropped. float64 is computed as float64, and float16 as float32.
+
+    Under PyTorch's tracers, compiler and exporters, this is the operator `nmsfuse::nms`.
     """
     return _keep(boxes, scores, None, iou_threshold, 4)
 
