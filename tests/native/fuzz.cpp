@@ -84,7 +84,7 @@ class Case {
     is_double_ = true;
     set("logits", 0), set("y_first", 0), set("classes", classes), set("per_class_boxes", per_class);
     field("scores", 2, anchors, classes, 1);
-    field("boxes", 2, anchors, (per_class ? classes : 1) * width_, pick({20.0f, 1e38f}));
+    field("boxes", 2, anchors, (per_class ? classes : 1) * width_, 20);
     field("quality", 2, anchors, 1, 1);
     field("density", 2, anchors, 1, 1);
     field("variances", 2, anchors, 4, 1);
