@@ -48,7 +48,7 @@ class NMS(Settings):
                 "a trace would record this call's answer as a constant: use NMSModule with "
                 "torch.export"
             )
-        inputs = {name: _readable(value, scores, as_tensors) for name, value in given.items()}
+        inputs = _readable(given, as_tensors)
         rank = inputs["scores"].ndim
         if rank not in (1, 2, 3):
             raise InputError(
@@ -140,10 +140,14 @@ class _Plan:
         return Detections(*(result if as_tensors else result.numpy() for result in results))
 
 
-def _readable(values: Any, scores: Any, as_tensor: bool) -> Any:
+def _readable(given: dict[str, Any], as_tensors: bool) -> dict[str, Any]:
     """The kernels take any strides on three axes, but a fourth axis has to follow the third."""
-    if as_tensor:
-        tensor = real_tensor(values, scores.device)
-        return tensor.contiguous() if tensor.ndim > max(scores.ndim, 2) else tensor
-    array = real_array(values)
-    return np.ascontiguousarray(array) if array.ndim > 2 and array.ndim > np.ndim(scores) else array
+    if as_tensors:
+        device = given["scores"].device
+        inputs = {name: real_tensor(values, device) for name, values in given.items()}
+    else:
+        inputs = {name: real_array(values) for name, values in given.items()}
+    boxes = inputs["boxes"]
+    if boxes.ndim > 2 and boxes.ndim > inputs["scores"].ndim:
+        inputs["boxes"] = boxes.contiguous() if as_tensors else np.ascontiguousarray(boxes)
+    return inputs

@@ -60,7 +60,7 @@ def _register(function: Callable[..., Tensor], arguments: Callable[..., tuple[An
     name = function.__name__
     _library.define(torch.library.infer_schema(function, mutates_args=(), op_name=name))
     _library.impl(name, lambda *given: _expand(*arguments(*given)), "CompositeImplicitAutograd")
-    torch.onnx.register_custom_op_symbolic(
+    torch.onnx.register_custom_op_symbolic(  # type: ignore[attr-defined]
         f"nmsfuse::{name}",
         lambda graph, *given: onnx_export.for_torchscript(graph, *arguments(*given)),
         onnx_export.FIRST_OPSET,
