@@ -9,7 +9,7 @@ export TENSORRT_ROOT ?= $(CURDIR)/build/tensorrt-headers
 export MODEL IMAGE
 
 SHELL := bash
-.PHONY: demo test develop lint builds sanitize arm wheel ultralytics gpu-check benchmarks
+.PHONY: demo test check develop lint builds sanitize arm wheel ultralytics gpu-check benchmarks
 
 # The demo runs on the CPU, so it does not wait for the CUDA kernels to compile.
 demo: | $(BIN)/pip
@@ -21,6 +21,14 @@ demo: | $(BIN)/pip
 test: develop
 	$(MAKE) -j2 lint builds
 	$(BIN)/pytest -q -n 2 --dist loadgroup --durations 5
+
+# The quick loop: lint, and the tests that need no tracing, no further build and no real model.
+check: | $(BIN)/pytest
+	$(MAKE) lint
+	NMSFUSE_QUICK=1 $(BIN)/pytest -q -n 2 --dist loadgroup
+
+$(BIN)/pytest:
+	$(MAKE) develop
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

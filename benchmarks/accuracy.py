@@ -1,4 +1,4 @@
-"""COCO AP of fused models, and parity with the reference on every image."""
+"""COCO AP of fused models."""
 
 from collections.abc import Iterator
 from typing import Any

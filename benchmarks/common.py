@@ -13,11 +13,12 @@ import onnxruntime
 
 import nmsfuse
 from nmsfuse.arrays import Arrays
-from nmsfuse.backends.engines import open_engine, session_options, tapping
+from nmsfuse.backends.engines import open_engine
+from nmsfuse.backends.onnxruntime import session_options
 from nmsfuse.graph.tensors import inputs_of
 from nmsfuse.images.feeds import fused_feeds
 from nmsfuse.images.files import find_images, read_image
-from nmsfuse.runtime.record import Record
+from nmsfuse.spec.record import Record
 
 Contenders = Mapping[str, Callable[[Any], Any]]
 
@@ -43,7 +44,7 @@ def real_heads(model: str, count: int = 16) -> tuple[Record, list[Arrays]]:
     """The model's own outputs, and any priors, for each of some images."""
     fused = nmsfuse.attach(data("models", f"{model}.onnx"), target="plugin", late_decode=False)
     record, inputs = fused.record, inputs_of(fused.proto)
-    run = open_engine(tapping(fused.model, record.layout.inputs), threads=1)
+    run = open_engine(fused.model.section(record.layout.inputs), threads=1)
     return record, [
         run(fused_feeds(read_image(p), inputs, record)[0]) for p in images(model, count)
     ]

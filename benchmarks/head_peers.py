@@ -12,8 +12,8 @@ import torchvision
 from benchmarks.common import in_onnxruntime
 from nmsfuse.arrays import Array, Arrays
 from nmsfuse.graph.builder import Builder
-from nmsfuse.graph.tensors import type_like
 from nmsfuse.spec import Layout, Recipe
+from nmsfuse.spec.tensors import type_like
 
 Peer = Callable[[Arrays], Array]
 

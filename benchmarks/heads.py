@@ -20,8 +20,8 @@ from benchmarks.common import (
 from nmsfuse.arrays import Array, Arrays
 from nmsfuse.exporters.plugin import plugin_model
 from nmsfuse.exporters.standard import standard_model
-from nmsfuse.graph.tensors import type_like
 from nmsfuse.spec import Layout, Recipe
+from nmsfuse.spec.tensors import type_like
 
 MODELS = ("yolov8n", "yolov5n", "yolox_nano", "nanodet_m_416", "yunet_n_640")
 SCORES = (0.25, 0.001)

@@ -1,11 +1,15 @@
-"""`verify` on every image of the real data."""
+"""`verify` on every real detector and every COCO image."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import nmsfuse
-from benchmarks.common import Table, data, dataset
+from benchmarks.common import Table, data
 
+AT_A_LOW_SCORE = ("yolov8n", "yolov5n", "yolox_nano")
+MODELS = (
+    *AT_A_LOW_SCORE, "yolov8n_seg", "yolo11n_pose", "yolo26n_obb", "nanodet_m_416",
+    "ultraface_rfb320", "yunet_n_640",
+)  # fmt: skip
 ENGINES = {"plugin": ("cpu",), "onnx": ("cpu", "openvino")}
 
 
@@ -15,18 +19,12 @@ def outcomes(model: str, score: float) -> Iterator[str]:
             data("models", f"{model}.onnx"), nmsfuse.NMS(score=score), target=target
         )
         for engine in engines:
-            report: Any = nmsfuse.verify(fused, dataset(model) / "images", engine=engine)
-            yield f"{report.detections:,} / {report.close_calls} / {len(report.faults)}"
+            report = nmsfuse.verify(fused, data("coco", "images"), engine=engine)
+            yield f"{report.detections:,} / {report.near_ties} / {len(report.faults)}"
 
 
 def tables() -> Iterator[Table]:
-    models = ("yolov8n", "yolov5n", "yolox_nano")
-    rows = [[model, score, *outcomes(model, score)] for model in models for score in (0.25, 0.001)]
-    header = [
-        "Model",
-        "Score",
-        "`plugin`, ONNX Runtime",
-        "`onnx`, ONNX Runtime",
-        "`onnx`, OpenVINO",
-    ]
-    yield Table("parity", header, rows)
+    cases = [(model, 0.25) for model in MODELS] + [(model, 0.001) for model in AT_A_LOW_SCORE]
+    engines = ["`plugin`, ONNX Runtime", "`onnx`, ONNX Runtime", "`onnx`, OpenVINO"]
+    rows = [[*case, *outcomes(*case)] for case in cases]
+    yield Table("parity", ["Model", "Score", *engines], rows)

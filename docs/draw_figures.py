@@ -3,9 +3,10 @@
 from pathlib import Path
 
 import nmsfuse
+from nmsfuse.exporters.fused import Fused
 from nmsfuse.images.drawing import before_and_after, draw, side_by_side
 from nmsfuse.images.files import read_image
-from nmsfuse.runtime.detect import Predictor
+from nmsfuse.runtime.detect import CandidateFinder, Predictor
 from nmsfuse.spec import METHODS
 
 DOCS = Path(__file__).parent
@@ -13,24 +14,19 @@ MODELS = DOCS.parent / "models"
 CROWD = (110, 130, 560, 400)
 
 
-def predictor(method: str) -> Predictor:
-    nms = nmsfuse.NMS(method, iou=0.45)
-    fused = nmsfuse.attach(MODELS / "sample.onnx", nms, target="plugin")
-    return Predictor(fused, with_candidates=True)
+def fused(method: str) -> Fused:
+    return nmsfuse.attach(MODELS / "sample.onnx", nmsfuse.NMS(method, iou=0.45), target="plugin")
 
 
 def main() -> None:
-    image, plain = read_image(MODELS / "sample.png"), predictor("cluster")
-    run = plain.run(image)
-    candidates = plain.candidates(*run)
-    before_and_after(image, candidates, plain.detections(*run)).save(
-        DOCS / "demo.png", optimize=True
-    )
+    image, plain = read_image(MODELS / "sample.png"), fused("cluster")
+    candidates, found = CandidateFinder(plain)(image), Predictor(plain)(image)
+    before_and_after(image, candidates, found).save(DOCS / "demo.png", optimize=True)
 
     panels = [("candidates", draw(image, candidates, labels=False).crop(CROWD))]
     for method, recipe in METHODS.items():
         if method != "greedy" and not recipe.predictions:
-            found = predictor(method)(image)
+            found = Predictor(fused(method))(image)
             panels.append((f"{method}: {len(found.scores)} in all", draw(image, found).crop(CROWD)))
     side_by_side(panels, columns=3).save(DOCS / "methods.png", optimize=True)
 

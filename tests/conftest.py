@@ -9,7 +9,8 @@ from hypothesis import HealthCheck, settings
 
 import nmsfuse
 from nmsfuse.cli import main
-from tests.support.paths import SAMPLE, missing
+from tests.support import traces
+from tests.support.paths import SAMPLE, missing, not_when_quick
 
 settings.register_profile(
     "seeded",
@@ -21,10 +22,17 @@ settings.register_profile(
 settings.load_profile("seeded")
 # The tensors are small, and each test process has a core to itself.
 torch.set_num_threads(1)
+traces.share()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow"):
+        not_when_quick("it is slow")
 
 
 @pytest.fixture(scope="session")
 def real_data():
+    not_when_quick("it runs real models")
     if not os.environ.get("NMSFUSE_TEST_DATA"):
         missing("NMSFUSE_TEST_DATA is not set")
     return Path(os.environ["NMSFUSE_TEST_DATA"])

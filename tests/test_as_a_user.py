@@ -17,8 +17,8 @@ from examples import triton_client
 from models.scenes import draw_scene
 from nmsfuse.backends.engines import open_engine
 from nmsfuse.cli import app
+from nmsfuse.exporters.fused import load_fused
 from nmsfuse.heads.catalog import families
-from nmsfuse.runtime.record import load_fused
 from nmsfuse.spec import METHODS
 from tests.accuracy.test_accuracy import as_coco, write_json
 from tests.support.paths import ROOT, SAMPLE, SAMPLE_IMAGE, built
@@ -140,10 +140,12 @@ def test_the_triton_client_against_a_stand_in_server(fused_sample, capsys):
 def test_imports_run_one_way():
     layers = [
         "cli",
-        "accuracy consumers",
+        "accuracy deploy",
         "runtime",
+        "parity ops",
         "exporters",
-        "heads reference",
+        "heads",
+        "backends images reference",
         "graph",
         "spec",
     ]

@@ -3,7 +3,14 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from nmsfuse.errors import InputError, MissingPartError, NmsfuseError, ParityError, require
+from nmsfuse.errors import (
+    EngineError,
+    InputError,
+    MissingPartError,
+    NmsfuseError,
+    ParityError,
+    require,
+)
 
 if TYPE_CHECKING:
     from nmsfuse.accuracy.evaluation import evaluate
@@ -21,9 +28,9 @@ if TYPE_CHECKING:
     from nmsfuse.spec import Detections
 
 __all__ = [
-    "NMS", "Detections", "InputError", "MissingPartError", "NMSModule", "NmsfuseError",
-    "ParityError", "attach", "batched_nms", "build", "detect", "evaluate", "export",
-    "library_path", "nms", "nms_rotated", "replay", "tune", "verify",
+    "NMS", "Detections", "EngineError", "InputError", "MissingPartError", "NMSModule",
+    "NmsfuseError", "ParityError", "attach", "batched_nms", "build", "detect", "evaluate",
+    "export", "library_path", "nms", "nms_rotated", "replay", "tune", "verify",
 ]  # fmt: skip
 
 # Each loads on first use, so that arrays need no torch and `nmsfuse --help` is instant.

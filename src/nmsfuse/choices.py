@@ -9,6 +9,7 @@ Format = Literal["tensors", "packed"]
 Engine = Literal["cpu", "cuda", "openvino", "tensorrt"]
 Library = Literal["onnxruntime", "tensorrt", "cuda"]
 Backend = Literal["onnxruntime", "tensorrt"]
+Precision = Literal["float32", "float16", "int8"]
 Objective = Literal["ap", "f1"]
 
 

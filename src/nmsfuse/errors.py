@@ -20,6 +20,14 @@ class ParityError(NmsfuseError):
     """A graph's detections differ from the reference's."""
 
 
+class EngineError(NmsfuseError, RuntimeError):
+    """An engine failed on a valid model: it lacks an operator, a device or memory."""
+
+
+class MisfitError(Exception):
+    """A head does not fit a model's tensors. Whoever tried that head catches this."""
+
+
 def require(module: str, *, extra: str) -> ModuleType:
     """Import an optional dependency, or say which extra provides it."""
     try:

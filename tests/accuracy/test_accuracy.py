@@ -99,6 +99,29 @@ def test_a_fused_model_is_measured_as_it_is(cli, scenes, fused_sample):
     assert (figures["AP"], figures["settings"]["score"]) == (pytest.approx(100), 0.25)
 
 
+def test_options_change_no_more_of_a_fused_model_than_they_name(cli, scenes):
+    folder, objects = scenes
+    nmsfuse.attach(SAMPLE, NMS("matrix", score=0.6, sigma=0.3), "fused.onnx", target="plugin")
+    Path("names.txt").write_text("\n".join(CLASSES))
+    command = (
+        "eval",
+        "fused.onnx",
+        "--images",
+        folder,
+        "--annotations",
+        write_json(as_coco(objects)),
+    )
+    plain = cli(*command, "--json").json
+    assert plain["settings"] == cli("inspect", "fused.onnx", "--json").json["settings"]
+    assert cli(*command, "--json", "--names", "names.txt", "--target", "plugin").json == plain
+    assert cli(*command, "--json", "--fit", "stretch").json["settings"] == plain["settings"]
+    changed = cli(*command, "--json", "--max-det", 3).json
+    assert changed["settings"] == plain["settings"] | {"max_det": 3}
+    assert changed["AP"] < plain["AP"]
+    other = cli(*command, "--json", "--method", "cluster").json["settings"]
+    assert other == {"method": "cluster", "score": 0.6, "iou": 0.7, "max_det": 300}
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

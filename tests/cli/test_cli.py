@@ -12,12 +12,13 @@ from faster_coco_eval.core import mask as coco_mask
 from PIL import ExifTags, Image
 
 import nmsfuse
-from nmsfuse.graph.edit import metadata_of
+from nmsfuse.exporters.fused import read_record
+from nmsfuse.graph.model import Model
 from nmsfuse.images.drawing import run_lengths
-from nmsfuse.runtime.detect import Patch
-from nmsfuse.runtime.record import set_metadata
+from nmsfuse.images.found import Patch
+from nmsfuse.runtime import bench
 from tests.support import toys
-from tests.support.paths import ROOT, SAMPLE, SAMPLE_IMAGE
+from tests.support.paths import SAMPLE, SAMPLE_IMAGE
 
 PLUGIN = ("--target", "plugin")
 
@@ -116,7 +117,7 @@ def test_sizes_past_the_limits_are_refused(cli):
     assert cli("export", "-o", "a.onnx", "--classes", 1, "--batch", 70_000).is_refusal("batch")
     assert cli(
         "export", "-o", "a.onnx", "--classes", 1, "--geometry", "rotated", "--method", "weighted"
-    ).is_refusal("upright")
+    ).is_refusal("axis-aligned")
 
 
 def test_attach_never_writes_over_its_input_or_leaves_half_a_file(cli):
@@ -145,22 +146,16 @@ def test_export_then_verify(cli):
     assert cli("verify", SAMPLE).is_refusal("run nmsfuse attach")
 
 
-def test_files_of_each_released_format_still_open():
-    for path in (ROOT / "tests" / "formats").glob("*.onnx"):
-        assert nmsfuse.verify(path).ok
-        toys.assert_finds_the_objects(toys.run(nmsfuse.attach(path, target="plugin")))
-    assert path.name.startswith("v1")
-
-
 def test_a_newer_or_damaged_record_is_explained(cli, fused_sample):
-    model = onnx.load(fused_sample)
-    record = json.loads(metadata_of(model)["nmsfuse"])
+    model = Model.load(fused_sample)
+    record = json.loads(model.metadata["nmsfuse"])
     for text, message in (
         (json.dumps(record | {"format_version": 99}), "upgrade"),
         ("{", "damaged"),
+        (json.dumps(record | {"head": {}}), "damaged"),
     ):
-        set_metadata(model, "nmsfuse", text)
-        onnx.save(model, "model.onnx")
+        model.set_metadata("nmsfuse", text)
+        onnx.save(model.proto, "model.onnx")
         assert cli("verify", "model.onnx").is_refusal(message)
 
 
@@ -212,6 +207,20 @@ def test_bench_times_the_bare_model_and_both_targets(cli, fused_sample):
     times = cli("bench", fused_sample, SAMPLE_IMAGE, "--runs", 5, "--threads", 1, "--json").json
     assert list(times) == ["bare", "onnx", "plugin"]
     assert all(0 < entry["median_ms"] <= entry["p99_ms"] for entry in times.values())
+
+
+def test_bench_times_a_fused_model_with_its_own_nms(cli, monkeypatch):
+    fused = nmsfuse.attach(
+        SAMPLE, nmsfuse.NMS("fast", score=0.4), "fused.onnx", target="plugin", format="packed"
+    )
+    timed = []
+    monkeypatch.setattr(bench, "open_engine", lambda model, *_: timed.append(model) or id)
+    assert cli("bench", "fused.onnx", "--runs", 1).status == 0
+    bare, standard, plugin = timed
+    assert plugin.proto == fused.proto
+    assert read_record(bare) is None
+    assert read_record(standard).recipe == fused.record.recipe
+    assert read_record(standard).outputs == fused.record.outputs
 
 
 def test_a_part_that_was_not_built_says_how_to_get_it(cli, monkeypatch, tmp_path):

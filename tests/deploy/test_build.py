@@ -1,6 +1,7 @@
 """`nmsfuse build`, with TensorRT-RTX as the builder."""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +10,8 @@ from onnx import TensorProto
 from PIL import Image
 
 import nmsfuse
-from nmsfuse.graph.precision import lower_to_half
-from nmsfuse.runtime.record import load_fused
+from nmsfuse.exporters.fused import load_fused
+from nmsfuse.graph.precision import in_half
 from tests.support import toys
 from tests.support.paths import SAMPLE, SAMPLE_IMAGE, built
 from tests.support.tensorrt_rtx import assert_builds
@@ -30,11 +31,12 @@ def test_half_lowers_every_convolution_and_none_of_the_nms():
         Image.open(SAMPLE_IMAGE),
     )
     expected = toys.run(fused, image)
-    lower_to_half(fused.proto, spares=lambda node: node.name.startswith(fused.record.prefix))
+    model = in_half(fused.model, skips=lambda node: node.name.startswith(fused.record.prefix))
+    fused = replace(fused, model=model)
     for node in fused.proto.graph.node:
         if node.op_type in ("Conv", "Softmax", "FusedNMS"):
             assert node.input[0].endswith("/float16") == (node.op_type == "Conv")
-    # Only the weights, the image and the head's taps are cast.
+    # Only the weights, the image and the raw head outputs are cast.
     weights = {tensor.name for tensor in fused.proto.graph.initializer}
     casts = [
         n

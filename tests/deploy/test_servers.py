@@ -13,10 +13,9 @@ from tritonclient.utils import np_to_triton_dtype
 
 import nmsfuse
 from nmsfuse.backends.engines import open_engine
-from nmsfuse.graph import edit
 from nmsfuse.graph.model import Model
 from nmsfuse.graph.tensors import inputs_of, outputs_of
-from tests.support import toys
+from tests.support import graphs, toys
 from tests.support.paths import SAMPLE, SAMPLE_IMAGE, built
 
 
@@ -56,8 +55,7 @@ def test_triton_batches_a_model_that_allows_it_and_gets_the_library(cli):
 
 
 def test_triton_with_a_fixed_batch_and_an_odd_tensor_name(cli):
-    model = toys.yolov8()
-    edit.rename(model, lambda name: 'in"put\\ }\n#é' if name == "images" else name)
+    model = graphs.renamed(toys.yolov8(), {"images": 'in"put\\ }\n#é'})
     nmsfuse.attach(model, output="fused.onnx", target="plugin")
     assert cli("triton", "fused.onnx", "-o", "repository").status == 0
     assert (served().max_batch_size, served().HasField("dynamic_batching")) == (0, False)

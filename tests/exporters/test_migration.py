@@ -2,12 +2,13 @@
 
 import numpy as np
 import pytest
-from onnx import helper
+from onnx import helper, numpy_helper
 
 import nmsfuse
-from nmsfuse.graph.tensors import outputs_of, value_info
+from nmsfuse.graph.tensors import outputs_of
 from nmsfuse.spec import TensorType
 from tests.support import toys
+from tests.support.graphs import value_info
 from tests.support.toys import KEPT_BOXES, SIDE, Grid
 
 GRID = Grid()
@@ -55,6 +56,13 @@ def efficient(boxes=GRID.corners, scores=GRID.scores, domain="TRT", anchors=None
     )
 
 
+def with_constant_anchors(model):
+    [node] = (node for node in model.graph.node if node.output == ["anchors"])
+    model.graph.node.remove(node)
+    model.graph.initializer.append(numpy_helper.from_array(np.float32(ANCHORS[None]), "anchors"))
+    return model
+
+
 ANCHORS = np.c_[GRID.centers + 2, GRID.strides * [3, 2]]
 DELTAS = np.c_[-2 / ANCHORS[:, 2:], np.log(GRID.sizes / ANCHORS[:, 2:])]
 EFFICIENT_MODELS = {
@@ -65,6 +73,7 @@ EFFICIENT_MODELS = {
     ),
     "a box for each class": efficient(GRID.corners[:, None].repeat(5, 1)),
     "centre deltas": efficient(DELTAS, anchors=ANCHORS, box_coding=1),
+    "constant anchors": with_constant_anchors(efficient(DELTAS, anchors=ANCHORS, box_coding=1)),
     "corner deltas": efficient(GRID.corners - ANCHORS, anchors=ANCHORS),
 }
 

@@ -5,20 +5,17 @@ import onnx
 import pytest
 import torch
 from onnx import TensorProto, helper, numpy_helper
-from onnxruntime import quantization
 from PIL import Image
 
 import nmsfuse
 from nmsfuse import NMS, InputError
-from nmsfuse.backends.engines import open_engine
-from nmsfuse.graph import edit
 from nmsfuse.graph import model as model_files
 from nmsfuse.graph.builder import Builder
-from nmsfuse.graph.model import Model
-from nmsfuse.graph.tensors import inputs_of, value_info
-from nmsfuse.images.feeds import fused_feeds
+from nmsfuse.graph.opset import opset_of
+from nmsfuse.graph.tensors import inputs_of
 from nmsfuse.spec import TensorType
-from tests.support import toys
+from tests.support import graphs, toys
+from tests.support.graphs import value_info
 from tests.support.paths import SAMPLE, SAMPLE_IMAGE
 from tests.support.toys import assert_finds_the_objects
 
@@ -49,7 +46,7 @@ def test_the_opset_rises_no_more_than_needed(opset, target, expected):
     model.opset_import[0].version = opset
     model.ir_version = helper.find_min_ir_version_for(model.opset_import)
     fused = nmsfuse.attach(model, target=target)
-    assert edit.opset_of(fused.proto) == (expected or opset)
+    assert opset_of(fused.proto) == (expected or opset)
     assert fused.proto.ir_version == helper.find_min_ir_version_for(fused.proto.opset_import[:1])
     assert_finds_the_objects(toys.run(fused))
 
@@ -63,7 +60,7 @@ def test_metadata_and_unrelated_outputs_survive_and_the_input_is_not_changed():
     before = model.SerializeToString()
     fused = nmsfuse.attach(model, target="plugin")
     assert model.SerializeToString() == before
-    assert (edit.metadata_of(fused.proto)["author"], fused.proto.doc_string) == ("a", "a detector")
+    assert (fused.model.metadata["author"], fused.proto.doc_string) == ("a", "a detector")
     assert toys.run(fused)["embedding"].tolist() == [list(range(7))]
 
 
@@ -72,7 +69,7 @@ def test_clashing_names_a_local_function_and_a_second_input(target):
     model = toys.yolov8(image=(1, toys.SIDE, toys.SIDE, 3))
     taken = iter(["nmsfuse/nms_boxes", "num_dets", "nmsfuse/before/constant_0", "score_threshold"])
     names = {node.output[0]: next(taken) for node in model.graph.node}
-    edit.rename(model, lambda name: names.get(name, name))
+    model = graphs.renamed(model, names)
     scale = helper.make_node("Mul", ["x", "y"], ["z"])
     model.functions.append(
         helper.make_function("mine", "Scale", ["x", "y"], ["z"], [scale], model.opset_import)
@@ -86,7 +83,7 @@ def test_clashing_names_a_local_function_and_a_second_input(target):
     model.graph.output[0].name = "det_boxes"
 
     fused = nmsfuse.attach(model, target=target, runtime_thresholds=True)
-    assert fused.record.frame.channels_last
+    assert fused.record.input_spec.channels_last
     assert_finds_the_objects(toys.run(fused))
     assert_finds_the_objects(toys.run(nmsfuse.attach(fused, target="plugin")))
 
@@ -100,7 +97,7 @@ def test_attaching_again_replaces_the_nms(fused_sample):
         node.op_type for node in direct.graph.node
     ]
     assert list(inputs_of(again.proto)) == ["images"]
-    assert "end2end" not in edit.metadata_of(again.proto)
+    assert "end2end" not in again.model.metadata
     assert_same_detections(found_in_sample(first, late_decode=False), found_in_sample(SAMPLE))
 
 
@@ -126,43 +123,11 @@ def test_a_standard_nms_is_never_followed_by_a_second_in_silence():
         builder.slice("output0", 1, 4, 5),
     )
     builder.op("NonMaxSuppression", boxes, scores, [10], name="selected")
-    edit.splice(model, builder.model({}))
+    model = graphs.extended(model, builder)
     model.graph.output.append(value_info("selected", TensorType("int64", ("n", 3))))
     with pytest.raises(InputError, match="has an NMS already"):
         nmsfuse.attach(model)
     assert "a second one" in nmsfuse.attach(model, head="yolov8", target="plugin").notes[0]
-
-
-@pytest.mark.parametrize("target", ["onnx", "plugin"])
-def test_a_model_that_onnx_runtime_has_quantised(target, tmp_path):
-    record = nmsfuse.attach(SAMPLE, target="plugin").record
-    feeds, _ = fused_feeds(IMAGE, inputs_of(onnx.load(SAMPLE)), record)
-
-    class Calibration(quantization.CalibrationDataReader):
-        batches = iter([feeds])
-
-        def get_next(self):
-            return next(self.batches, None)
-
-    quantization.quantize_static(SAMPLE, tmp_path / "int8.onnx", Calibration())
-    quantised = Model.load(tmp_path / "int8.onnx")
-    scores = open_engine(quantised)(feeds)["output0"][0, 4:]
-    assert len(np.unique(scores)) <= 2, "the fault that attach has to undo"
-
-    fused = nmsfuse.attach(tmp_path / "int8.onnx", NMS(iou=0.45), target=target)
-    outputs = toys.run(fused, IMAGE)
-    expected = toys.run(nmsfuse.attach(SAMPLE, NMS(iou=0.45), target="plugin"), IMAGE)["num_dets"][
-        0, 0
-    ]
-    assert abs(outputs["num_dets"][0, 0] - expected) <= expected // 4
-    assert 0.9 < outputs["det_scores"].max() <= 1.01
-
-    def around_convolutions(model):
-        convolutions = [node for node in model.graph.node if node.op_type == "Conv"]
-        tensors = {name for node in convolutions for name in (*node.input, *node.output)}
-        return [node for node in model.graph.node if tensors & {*node.input, *node.output}]
-
-    assert around_convolutions(fused.proto) == around_convolutions(quantised.proto)
 
 
 @pytest.fixture

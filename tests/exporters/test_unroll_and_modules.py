@@ -7,13 +7,12 @@ import torch
 import nmsfuse
 from nmsfuse import NMS, NMSModule
 from nmsfuse.backends.engines import open_engine
-from nmsfuse.graph.edit import all_nodes
 from nmsfuse.graph.model import Model
-from nmsfuse.parity.comparator import compare
+from nmsfuse.graph.query import all_nodes
 from nmsfuse.reference.reader import as_tensors
 from nmsfuse.spec import Detections, Layout
 from tests.support import toys
-from tests.support.scenes import hard_scene, one_image, square
+from tests.support.scenes import compared, hard_scene, one_image, square
 from tests.support.tensorrt_rtx import assert_builds
 from tests.support.variants import VARIANTS
 
@@ -30,7 +29,7 @@ def test_what_an_unrolled_form_calls_exact_is_exact(variant):
             verdicts.add(bool(is_exact[image, 0]))
             if is_exact[image, 0]:
                 layout = Layout.plain(3, recipe.predictions)
-                assert compare(recipe, layout, tensors, Detections(*found), image).fault is None
+                assert compared(recipe, layout, tensors, Detections(*found), image).fault is None
     assert verdicts == {False, True}
 
 
@@ -52,6 +51,7 @@ def test_an_unrolled_graph_has_no_control_flow_and_says_when_it_is_short(method,
     assert_builds(fused, tmp_path)
 
 
+@pytest.mark.slow
 def test_a_user_exports_a_module_at_the_end_of_their_own_model():
     class Mine(torch.nn.Module):
         def __init__(self):

@@ -6,7 +6,6 @@ import torch
 
 import nmsfuse
 from nmsfuse import InputError
-from nmsfuse.heads.catalog import families
 from tests.support import toys
 from tests.support.toys import CLASSES, SIDE, Grid, assert_finds_the_objects, logit, toy
 
@@ -26,8 +25,15 @@ def yolox_boxes(grid):
     return np.c_[grid.centers / grid.strides - grid.cells, np.log(grid.sizes / grid.strides)]
 
 
+# As each project's model configuration lists them.
+PUBLISHED_ANCHORS = {
+    "yolov5-raw": [10, 13, 16, 30, 33, 23, 30, 61, 62, 45, 59, 119, 116, 90, 156, 198, 373, 326],
+    "yolov7-raw": [12, 16, 19, 36, 40, 28, 36, 75, 76, 55, 72, 146, 142, 110, 192, 243, 459, 401],
+}
+
+
 def raw_levels(family):
-    grid, shapes = Grid(3), np.array(families()[family].cell_anchors)
+    grid, shapes = Grid(3), np.reshape(PUBLISHED_ANCHORS[family], (3, 3, 2))
     anchors = np.concatenate(
         [
             np.repeat(s, len(c) // 3, 0)
@@ -49,7 +55,7 @@ def raw_levels(family):
     }
 
 
-def distance_bins():
+def dfl_levels():
     grid = Grid()
     weights = np.maximum(1 - np.abs(grid.distances(0.5)[..., None] - np.arange(8)), 1e-12)
     levels = zip(
@@ -96,8 +102,8 @@ RECOGNISED = {
         "",
     ),
     "ppyoloe": ({"output": np.c_[GRID.corners, GRID.scores]}, ""),
-    "nanodet": (distance_bins(), "pytorch"),
-    "picodet": (distance_bins(), "Paddle2ONNX"),
+    "nanodet": (dfl_levels(), "pytorch"),
+    "picodet": (dfl_levels(), "Paddle2ONNX"),
     "rtmdet": (rtmdet(), ""),
     "rows": (rows(GRID.corners), ""),
     "rtdetr-rows": (rows(GRID.boxes / SIDE), ""),
@@ -124,6 +130,17 @@ def test_two_readings_are_named_and_the_flag_settles_it(family):
     with pytest.raises(InputError, match=rf"in 2 ways: settle it with.* --head {family}( |$)"):
         nmsfuse.attach(model, target="plugin")
     assert_finds_the_objects(toys.run(nmsfuse.attach(model, head=family, target="plugin")))
+
+
+@pytest.mark.parametrize("family", PUBLISHED_ANCHORS)
+def test_a_box_of_zero_logits_has_the_size_of_its_published_anchor(family):
+    levels = {f"level{s}": np.zeros((3, SIDE // s, SIDE // s, 5 + CLASSES)) for s in toys.STRIDES}
+    for values in levels.values():
+        values[..., 4:] = -9
+        values[:, 1, 1, 4:6] = 9
+    fused = nmsfuse.attach(toy(levels), nmsfuse.NMS(iou=1), head=family, target="plugin")
+    boxes = toys.run(fused)["det_boxes"][0, :9]
+    np.testing.assert_allclose((boxes[:, 2:] - boxes[:, :2]).ravel(), PUBLISHED_ANCHORS[family])
 
 
 def test_one_class_could_be_yolov5_or_yolov7():

@@ -18,10 +18,11 @@ from nmsfuse import InputError
 from nmsfuse.backends.engines import open_engine
 from nmsfuse.exporters.plugin import plugin_model
 from nmsfuse.graph.model import Model
-from nmsfuse.graph.tensors import inputs_of, type_like
+from nmsfuse.graph.tensors import inputs_of
 from nmsfuse.images.feeds import fused_feeds
 from nmsfuse.spec import Field, Layout, Recipe, limits
 from nmsfuse.spec.node import describe_node
+from nmsfuse.spec.tensors import type_like
 from tests.gpu import kernels, timing
 from tests.support import toys
 from tests.support.implementations import emulator, in_tensorrt_plugin, on_cpu
@@ -236,6 +237,13 @@ def test_the_gpu_checks_themselves_pass_on_the_emulator():
     assert kernels.dense_lists(emulator(), 200)
     head = timing.generated_head(0)
     assert 50 < (head[4:] > 0.25).sum() < 200
+
+
+def test_gpu_check_needs_no_package_but_torch_and_torchvision():
+    absent = ("onnx", "onnx_graphsurgeon", "onnxruntime", "polygraphy", "pydantic")
+    script = f"import sys; sys.modules.update(dict.fromkeys({absent}))\n"
+    script += "import tests.gpu.check, tests.gpu.kernels, tests.gpu.timing"
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
 
 
 def test_gpu_check_fails_where_there_is_no_gpu():

@@ -15,6 +15,8 @@ from benchmarks.scenes import crowd
 from nmsfuse import NMS
 from tests.support.scenes import CHAIN, hard_scene
 
+pytestmark = pytest.mark.slow
+
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
 

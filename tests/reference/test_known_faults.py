@@ -11,7 +11,7 @@ from onnx.reference import ReferenceEvaluator
 
 import nmsfuse
 from nmsfuse.backends.engines import open_engine
-from nmsfuse.graph import edit
+from nmsfuse.graph import query
 from nmsfuse.spec import METHODS, Layout, Settings
 from tests.support import toys
 from tests.support.implementations import (
@@ -276,13 +276,15 @@ def test_a_builder_may_lower_the_onnx_target_to_half(geometry):
         half=True,
         indices=True,
     )
-    for node in edit.all_nodes(fused.proto):
+    for node in query.all_nodes(fused.proto):
         if node.op_type == "ConstantOfShape" and not node.attribute:
             node.attribute.append(
                 helper.make_attribute("value", numpy_helper.from_array(np.float32([0])))
             )
-    attributes = [attribute for node in edit.all_nodes(fused.proto) for attribute in node.attribute]
-    constants = [t for graph in edit.all_graphs(fused.proto.graph) for t in graph.initializer]
+    attributes = [
+        attribute for node in query.all_nodes(fused.proto) for attribute in node.attribute
+    ]
+    constants = [t for graph in query.all_graphs(fused.proto.graph) for t in graph.initializer]
     with np.errstate(all="ignore"):
         for tensor in constants + [attribute.t for attribute in attributes]:
             if tensor.data_type == TensorProto.FLOAT:

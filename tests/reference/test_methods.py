@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import nmsfuse
 from nmsfuse.backends.engines import open_engine
 from nmsfuse.exporters.traced.by_selection import FEW
-from nmsfuse.graph.edit import all_nodes
+from nmsfuse.graph.query import all_nodes
 from nmsfuse.spec import Detections, Layout, Settings
 from tests.support import implementations
 from tests.support.scenes import MASK_SIDE, SIZES, assert_parity, hard_scene, one_image, square

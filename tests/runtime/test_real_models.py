@@ -7,7 +7,9 @@ import nmsfuse
 from benchmarks.accuracy import measured
 from benchmarks.common import images
 from nmsfuse import NMS
+from nmsfuse.heads.catalog import families
 from tests.support.implementations import detections, in_emulator, in_reference, on_cpu, traced
+from tests.support.optimisers import by_onnxruntime, by_onnxslim
 from tests.support.tensorrt_rtx import assert_builds
 
 # The head, the task, and whether its decoding is dropped.
@@ -65,6 +67,30 @@ def test_at_a_score_of_a_thousandth(real_data, model, target, engines):
 def test_average_precision_of_an_independent_implementation(model, expected):
     figures = measured(model)
     assert {name: figures[name] for name in expected} == pytest.approx(expected, abs=0.2)
+
+
+@pytest.mark.parametrize(
+    ("model", "target", "options"),
+    [
+        ("yolox_nano", "onnx", {}),
+        ("yunet_n_640", "plugin", {}),
+        ("yolov8n_seg", "plugin", {"masks": True}),
+    ],
+)
+def test_an_optimised_file_needs_no_original(real_data, model, target, options, tmp_path):
+    """Each has a tensor next to ours that an optimiser likes to merge away."""
+    fused, optimised = str(tmp_path / "fused.onnx"), str(tmp_path / "optimised.onnx")
+    nmsfuse.attach(real_data / "models" / f"{model}.onnx", output=fused, target=target, **options)
+    for optimise in (by_onnxslim, by_onnxruntime("ORT_ENABLE_ALL")):
+        optimise(fused, optimised)
+        report = nmsfuse.verify(optimised, images(model, 1))
+        assert (report.problem, report.notes) == (None, [])
+
+
+def test_the_stock_anchors_of_yolov5_are_those_that_a_trained_model_decodes_with(real_data):
+    grids = nmsfuse.attach(real_data / "models" / "yolov5n.onnx", target="plugin").record.head.grids
+    stock = np.reshape(families()["yolov5-raw"].cell_anchors, (9, 2))
+    np.testing.assert_allclose([grid.size for grid in grids], stock, atol=1e-3)
 
 
 @pytest.mark.parametrize("overlap", ["iou", "probiou"])

@@ -29,6 +29,10 @@ EXPORTS = {
     "pose": ("yolo26n-pose", {}, "yolov8", "pose"),
     "obb": ("yolo11n-obb", {}, "yolov8", "obb"),
     "obb 26": ("yolo26n-obb", {"half": True}, "yolov8", "obb"),
+    "dynamic v5u": ("yolov5n", {"dynamic": True}, "yolov8", "detect"),
+    "dynamic v8": ("yolov8n", {"dynamic": True}, "yolov8", "detect"),
+    "dynamic v9": ("yolov9t", {"dynamic": True}, "yolov8", "detect"),
+    "dynamic 26": ("yolo26n", {"dynamic": True}, "yolov8", "detect"),
     "nms-free": ("yolo26n", {"nms": False}, "rows", "detect"),
 }
 
@@ -111,6 +115,35 @@ def test_a_dynamic_model_has_max_det_rows_at_any_size(stock, target, tmp_path):
             atol=1e-3,
         )
     assert_builds(fused, tmp_path, "--size", "96,160,480x640")
+
+
+@pytest.mark.parametrize("target", ["onnx", "plugin"])
+@pytest.mark.parametrize("name", ["dynamic v5u", "dynamic v8", "dynamic v9", "dynamic 26"])
+def test_the_bare_models_boxes_at_any_size_that_it_accepts(stock, name, target):
+    """YOLOv5u and v9 round their feature maps down, and the others up."""
+    fused = nmsfuse.attach(stock / f"{name}.onnx", NMS(score=0.0), target=target, indices=True)
+    assert fused.record.original.decoder is not None
+    bare, run = open_engine(Model.load(stock / f"{name}.onnx")), open_engine(fused.model)
+    rng, accepted = np.random.default_rng(0), []
+    near_multiples = 32 * rng.integers(2, 9, (40, 2)) + rng.integers(-3, 4, (40, 2))
+    for size in ((481, 641), (321, 321), *near_multiples, *rng.integers(64, 256, (20, 2))):
+        feeds = {"images": rng.random((1, 3, *size), np.float32)}
+        try:
+            head = bare(feeds)["output0"][0]
+        except nmsfuse.EngineError:
+            continue
+        accepted.append(size)
+        outputs = run(feeds)
+        count = outputs["num_dets"][0, 0]
+        centers, sizes = np.hsplit(head[:4, outputs["det_indices"][0, :count]].T, 2)
+        sizes = np.abs(sizes)  # an untrained YOLO26 has negative ones
+        assert count > 0
+        np.testing.assert_allclose(
+            outputs["det_boxes"][0, :count],
+            np.c_[centers - sizes / 2, centers + sizes / 2],
+            atol=1e-2,
+        )
+    assert sum(any(side % 32 for side in size) for size in accepted) >= 5
 
 
 @pytest.mark.parametrize(

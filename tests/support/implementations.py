@@ -11,12 +11,12 @@ from nmsfuse.exporters.plugin import plugin_model
 from nmsfuse.exporters.standard import standard_model
 from nmsfuse.exporters.traced import TracedNMS
 from nmsfuse.graph.model import Model
-from nmsfuse.graph.tensors import type_like
 from nmsfuse.ops.kernels import CpuKernel
 from nmsfuse.reference import pipeline
 from nmsfuse.reference.reader import as_tensors
 from nmsfuse.spec import Detections, Settings, TensorType
 from nmsfuse.spec.plain import plain_layout
+from nmsfuse.spec.tensors import type_like
 from tests.support.on_cuda import CudaBuild, as_arrays
 from tests.support.paths import built
 
@@ -87,9 +87,7 @@ def open_types(arrays):
     )
 
 
-@functools.cache
 def exported(recipe, layout, types):
-    """Tracing takes seconds, so each graph is made once."""
     return standard_model(recipe, layout, dict(types))
 
 

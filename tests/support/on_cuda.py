@@ -32,12 +32,12 @@ class CudaBuild:
         return [torch.from_numpy(arrays[name]).to(self.device) for name in layout.inputs]
 
     def library(self, recipe, layout):
-        node = cuda.Node(self.kernels, recipe, layout, self.device)
+        node = cuda.CudaKernel(self.kernels, recipe, layout, self.device)
         return lambda arrays: as_arrays(node.run(self.tensors(layout, arrays)))
 
     def tensorrt(self, recipe, layout):
         node, call = (
-            cuda.Node(self.kernels, recipe, layout, self.device),
+            cuda.CudaKernel(self.kernels, recipe, layout, self.device),
             ctypes.CDLL(self.harness).harness_run,
         )
         call.restype = ctypes.c_char_p

@@ -14,7 +14,17 @@ def missing(reason):
     (pytest.fail if os.environ.get("NMSFUSE_REQUIRE_ALL") else pytest.skip)(reason)
 
 
+def not_when_quick(reason):
+    """`make check` leaves out whatever takes long to make."""
+    import pytest
+
+    if os.environ.get("NMSFUSE_QUICK"):
+        pytest.skip(reason)
+
+
 def built(relative):
+    if not relative.startswith("dev/"):
+        not_when_quick("it needs a further build")
     path = BUILD / relative
     if not path.exists():
         missing(f"build/{relative} is not there: `make test` builds it where its tools are found")

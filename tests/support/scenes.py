@@ -2,9 +2,16 @@
 
 import numpy as np
 
-from nmsfuse.parity.comparator import compare
+from nmsfuse.parity import tolerances
+from nmsfuse.parity.against_reference import compare
+from nmsfuse.parity.comparator import padding_fault
+from nmsfuse.parity.report import Outcome
+from nmsfuse.reference.pre_nms import NmsInputs
+from nmsfuse.reference.reader import as_tensors
+from nmsfuse.spec.head import Head
+from nmsfuse.spec.outputs import Output, read_rows
 
-# Around a warp, a tile and a slab, and enough slabs for the CUDA kernel to clear out clusters.
+# Around a warp, a tile and a sorted chunk, and enough chunks for CUDA to clear out clusters.
 SIZES = (1, 2, 31, 32, 33, 63, 64, 65, 128, 129, 511, 513, 1100)
 MASK_SIDE = 12
 
@@ -76,16 +83,28 @@ def _as_geometry(geometry, corner, size, rng):
     return np.concatenate([corner, third[0], size, third[1] * 2, angle[..., None]], -1)
 
 
+def compared(recipe, layout, tensors, found, image):
+    """One image of a kernel's or a traced graph's results, by the exact replay's rules."""
+    head, values = Head("", layout, recipe.geometry), vars(found)
+    outputs = [Output(name, name) for name in values]
+    assert found.scores.shape[1] == recipe.max_det
+    if fault := padding_fault(outputs, values, image):
+        return Outcome(fault)
+    inputs = NmsInputs(layout, as_tensors({name: tensors[name] for name in layout.inputs}))
+    rows, exact = read_rows(head, outputs, values, image), tolerances.for_replay(recipe, head, {})
+    return compare(rows, recipe, inputs, image, exact)
+
+
 def assert_parity(recipe, layout, tensors, found):
-    """Where the arithmetic is fixed by the contract, not even a close call is allowed."""
+    """Where the arithmetic is fixed by the contract, not even a near-tie is allowed."""
     is_exact = recipe.geometry in ("box", "mask") and recipe.overlap != "diou" and not layout.priors
     is_exact = (
         is_exact and recipe.decay == "none" and recipe.vote != "relocation" and not layout.logits
     )
     for image in range(len(found.count)):
-        outcome = compare(recipe, layout, tensors, found, image)
+        outcome = compared(recipe, layout, tensors, found, image)
         assert outcome.fault is None, f"image {image}: {outcome.fault}"
-        assert not (is_exact and outcome.close_calls), f"image {image} has close calls"
+        assert not (is_exact and outcome.near_ties), f"image {image} has near-ties"
 
 
 # Each gives the centres and the sides of n boxes.

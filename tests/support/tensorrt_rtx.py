@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.support.paths import missing
+from tests.support.paths import missing, not_when_quick
 
 
 @functools.cache
@@ -25,6 +25,7 @@ def _environment():
 
 
 def python_with_rtx(*arguments):
+    not_when_quick("it builds an engine")
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(
         command, env=_environment()[1], capture_output=True, text=True, check=False

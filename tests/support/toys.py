@@ -5,12 +5,13 @@ import onnx
 from onnx import helper
 
 from nmsfuse.backends.engines import open_engine
-from nmsfuse.graph.builder import Builder, new_model
+from nmsfuse.graph.builder import Builder
 from nmsfuse.graph.model import Model
-from nmsfuse.graph.tensors import inputs_of, type_like, value_info
+from nmsfuse.graph.tensors import inputs_of
 from nmsfuse.images.feeds import fused_feeds
 from nmsfuse.images.files import generated_image
 from nmsfuse.spec import TensorType
+from nmsfuse.spec.tensors import type_like
 
 SIDE = 128
 STRIDES = (8, 16, 32)
@@ -67,8 +68,8 @@ def toy(outputs, metadata=None, producer="", image=(1, 3, SIDE, SIDE), dtype=np.
     nothing = builder.cast(builder.op("Mul", mean, 0.0), np.dtype(dtype).name)
     for name, array in arrays.items():
         builder.op("Add", array, nothing, name=name)
-    model = builder.model({"images": TensorType("float32", image)})
-    model.graph.output.extend(value_info(name, type_like(array)) for name, array in arrays.items())
+    types = {name: type_like(array) for name, array in arrays.items()}
+    model = builder.model({"images": TensorType("float32", image), **types}, list(arrays))
     model.producer_name = producer
     helper.set_model_props(model, metadata or {})
     return model
@@ -81,12 +82,9 @@ def yolov8(**options):
 
 def bare_head(shape, dtype="float32"):
     """A graph with nothing but a head-shaped output."""
-    infos = [value_info(name, TensorType(dtype, shape)) for name in ("head", "output")]
-    return new_model(
-        helper.make_graph(
-            [helper.make_node("Identity", ["head"], ["output"])], "head", infos[:1], infos[1:]
-        )
-    )
+    builder = Builder("toy/")
+    builder.op("Identity", "head", name="output")
+    return builder.model(dict.fromkeys(("head", "output"), TensorType(dtype, shape)), ["output"])
 
 
 def run(fused, image=None, **feeds):

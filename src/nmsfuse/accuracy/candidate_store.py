@@ -10,8 +10,8 @@ from nmsfuse.errors import InputError
 from nmsfuse.reference.candidates import find_candidates
 from nmsfuse.reference.reader import as_tensors
 from nmsfuse.reference.referee import Referee
-from nmsfuse.runtime.record import Record
 from nmsfuse.spec import Field, Layout, Level
+from nmsfuse.spec.record import Record
 
 
 class CandidateStore:

@@ -8,12 +8,14 @@ import numpy as np
 from nmsfuse.accuracy.labels import Label, Sample, most_of_a_class, read_labels
 from nmsfuse.choices import Engine, targets_for
 from nmsfuse.errors import require
+from nmsfuse.exporters.fused import Fused, ModelSource, load_model, read_record
 from nmsfuse.files import PathLike
 from nmsfuse.images.drawing import run_lengths
 from nmsfuse.images.files import read_image
+from nmsfuse.images.found import Found
 from nmsfuse.runtime.attach import attach
-from nmsfuse.runtime.detect import Found, Predictor
-from nmsfuse.runtime.record import Fused, ModelSource, load_model, read_record
+from nmsfuse.runtime.detect import Predictor
+from nmsfuse.runtime.reattach import with_changes
 from nmsfuse.runtime.summary import settings_summary
 from nmsfuse.spec import Settings
 
@@ -41,13 +43,15 @@ def evaluate(
 ) -> dict[str, Any]:
     """AP in percent, with the settings behind it. `options` go to `attach`.
 
-    A fused model is measured as it is, unless `nms` or options are given. Otherwise an NMS is
-    attached first, with score 0.001 and multi-label unless `nms` says otherwise.
+    A fused model is measured as it is, changed only by what `nms` and the options set. A bare one
+    gets an NMS first, with score 0.001 and multi-label unless `nms` says otherwise.
     """
     require("faster_coco_eval", extra="eval")
     nms = nms or Settings()
-    fused = None if options or nms.given() else _if_fused(model)
-    if fused is None:
+    loaded = load_model(model)
+    if record := read_record(loaded):
+        fused = with_changes(Fused(loaded, record), nms, **options)
+    else:
         target = targets_for(engine)[-1]
         fused = attach(model, nms.over(FOR_AP), **{"target": target, **options})
     samples = read_labels(images, annotations, fused.record)
@@ -73,12 +77,6 @@ def evaluate(
 def detections_counted(samples: Sequence[Sample], max_det: int) -> int:
     """For each image and class: COCO's 100, unless the labels alone are more than that."""
     return max(max_det, _COCO_LIMIT) if most_of_a_class(samples) > _COCO_LIMIT else _COCO_LIMIT
-
-
-def _if_fused(source: ModelSource) -> Fused | None:
-    model = load_model(source)
-    record = read_record(model.proto)
-    return Fused(model, record) if record else None
 
 
 def _kinds(fused: Fused, samples: Sequence[Sample]) -> list[str]:

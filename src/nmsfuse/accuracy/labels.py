@@ -12,7 +12,7 @@ import numpy as np
 from nmsfuse import files
 from nmsfuse.errors import InputError
 from nmsfuse.images.files import find_images, image_size
-from nmsfuse.runtime.record import Record
+from nmsfuse.spec.record import Record
 
 # One object, with COCO's keys. Its "category_id" is the model's class.
 Label = dict[str, Any]
@@ -30,7 +30,7 @@ def read_labels(
 ) -> list[Sample]:
     """`annotations` is a COCO JSON file, or a folder of YOLO text files."""
     if record.head.geometry != "box":
-        raise InputError("COCO AP is defined for upright boxes, and this head's are rotated")
+        raise InputError("COCO AP is defined for axis-aligned boxes, and this head's are rotated")
     folder, source = Path(images), Path(annotations)
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder of images")
@@ -91,7 +91,7 @@ def _sample(folder: Path, entry: dict[str, Any], source: Path) -> Sample:
     listed = (int(entry.get("width") or size[0]), int(entry.get("height") or size[1]))
     if listed != size:
         raise InputError(
-            f"{path} is {size[0]}x{size[1]} when upright, and was labelled at "
+            f"{path} is {size[0]}x{size[1]} after its EXIF rotation, and was labelled at "
             f"{listed[0]}x{listed[1]}: use the images that were labelled"
         )
     return Sample(path, size)
@@ -103,8 +103,10 @@ def _match_classes(
     """By name where the model has names, else by the order of the ids."""
     remedy = "give the model's class names, as the labels spell them, with --names"
     if not record.class_names:
-        if len(categories) != record.layout.classes:
-            counts = f"{source} has {len(categories)} classes and the model {record.layout.classes}"
+        if len(categories) != record.head.layout.classes:
+            counts = (
+                f"{source} has {len(categories)} classes and the model {record.head.layout.classes}"
+            )
             raise InputError(f"{counts}: {remedy}")
         return {category: label for label, category in enumerate(sorted(categories, key=int))}
     ours = {_spelling(name): label for label, name in enumerate(record.class_names)}
@@ -136,7 +138,7 @@ def _from_yolo(folder: Path, source: Path, record: Record) -> list[Sample]:
         stem = path.relative_to(folder).with_suffix("")
         if stem in texts:
             read.add(stem)
-            count = len(names) if names else record.layout.classes
+            count = len(names) if names else record.head.layout.classes
             sample.labels.extend(_yolo_labels(texts[stem], sample.size, count, record))
         samples.append(sample)
     if orphans := set(texts) - read:

@@ -73,9 +73,9 @@ def _plot(tuning: Tuning) -> str:
     baseline = tuning.baseline.score
     axes.axhline(baseline, color="black", linestyle=":", label="baseline")
     # The worst settings would squeeze all that matters into a line.
-    floor, top = min(tuning.trials[len(tuning.trials) * 3 // 4].score, baseline), tuning.best.score
-    margin = max(top - floor, 0.1) / 15
-    axes.set(xscale="log", ylim=(floor - margin, top + margin), ylabel=_UNITS[tuning.objective])
+    bottom, top = min(tuning.trials[len(tuning.trials) * 3 // 4].score, baseline), tuning.best.score
+    margin = max(top - bottom, 0.1) / 15
+    axes.set(xscale="log", ylim=(bottom - margin, top + margin), ylabel=_UNITS[tuning.objective])
     axes.set_xlabel("microseconds from candidates to detections, one CPU thread")
     figure.legend(loc="outside right center", frameon=False)
     content = io.BytesIO()

@@ -16,13 +16,16 @@ from nmsfuse.accuracy.matching import Scoreboard, Truth, match
 from nmsfuse.arrays import Array
 from nmsfuse.choices import Engine, Objective, check_choice, targets_for
 from nmsfuse.errors import InputError
+from nmsfuse.exporters.fused import ModelSource
 from nmsfuse.files import PathLike
-from nmsfuse.images.files import Placement, read_image
+from nmsfuse.images.files import read_image
+from nmsfuse.images.found import Found
+from nmsfuse.images.letterbox import Placement
 from nmsfuse.ops.kernels import CpuKernel
 from nmsfuse.runtime.attach import attach
-from nmsfuse.runtime.detect import Found, Predictor, to_image
-from nmsfuse.runtime.record import ModelSource, Record
+from nmsfuse.runtime.detect import CandidateFinder
 from nmsfuse.spec import Recipe, Settings
+from nmsfuse.spec.record import Record
 
 _RESAMPLES = 1000
 _LEAST_IMAGES = 10
@@ -93,11 +96,11 @@ def tune(
     if len(samples) < _LEAST_IMAGES:
         raise InputError(f"{len(samples)} images cannot show a gain: label {_LEAST_IMAGES} or more")
 
-    predictor = Predictor(fused, engine, with_candidates=True)
+    finder = CandidateFinder(fused, engine)
     with tempfile.TemporaryFile() as file:
         store, placements = CandidateStore(file, record), []
         for sample in progress(samples, "detecting"):
-            run, placement = predictor.run(read_image(sample.path))
+            run, placement = finder.run(read_image(sample.path))
             store.add(run)
             placements.append(placement)
         return _Search(record, samples, store, placements, objective).run(seed, progress)
@@ -174,7 +177,7 @@ class _Search:
         rows, start = self._store[number], time.perf_counter()
         found = kernel.run([rows])
         seconds, count = time.perf_counter() - start, found.count[0, 0]
-        boxes = to_image(found.boxes[0, :count], self._placements[number])
+        boxes = self._placements[number].boxes_in_image(found.boxes[0, :count])
         return boxes, found.scores[0, :count], found.classes[0, :count], seconds
 
     def _scorer(

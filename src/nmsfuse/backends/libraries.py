@@ -2,15 +2,24 @@
 
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from nmsfuse.choices import Library, check_choice
 from nmsfuse.errors import MissingPartError
+from nmsfuse.spec.node import DOMAIN
+
+if TYPE_CHECKING:
+    import onnx
 
 _NEEDS = {
     "onnxruntime": "a C++ compiler",
     "cuda": "nvcc on PATH",
     "tensorrt": "nvcc on PATH and TensorRT's headers installed, or TENSORRT_ROOT set to them",
 }
+
+
+def uses_plugin(model: "onnx.ModelProto") -> bool:
+    return any(entry.domain == DOMAIN for entry in model.opset_import)
 
 
 def library_path(part: Library) -> str:

@@ -4,19 +4,21 @@ import contextlib
 import importlib
 import os
 import tempfile
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import numpy as np
+from polygraphy.backend.base import BaseRunner
+from polygraphy.exception import PolygraphyException
+from polygraphy.logger import G_LOGGER
 
+from nmsfuse import files
 from nmsfuse.arrays import Arrays
-from nmsfuse.backends.libraries import library_path
-from nmsfuse.errors import InputError, require
+from nmsfuse.backends.libraries import library_path, uses_plugin
+from nmsfuse.errors import EngineError, InputError, require
 from nmsfuse.graph.model import Model
-from nmsfuse.spec.node import DOMAIN
 
 Shape = tuple[int, ...]
 # The smallest, the usual and the largest shape of each input.
@@ -28,8 +30,7 @@ def serialized_engine(
 ) -> bytes:
     """The network is strongly typed, so each tensor has the type that the file gives."""
     trt, backend = _tensorrt()
-    uses_plugin = any(entry.domain == DOMAIN for entry in model.proto.opset_import)
-    plugins = [library_path("tensorrt")] if uses_plugin else []
+    plugins = [library_path("tensorrt")] if uses_plugin(model.proto) else []
     with _errors_as_ours(), tempfile.TemporaryDirectory() as folder:
         builder, network = backend.create_network(strongly_typed=True)
         for plugin in plugins:
@@ -50,27 +51,68 @@ def serialized_engine(
         return bytes(backend.engine_bytes_from_network((builder, network), config, cache))
 
 
-def runner(model: Model) -> Callable[[Arrays], list[Any]]:
-    """Builds an engine for each set of input shapes that it meets."""
-    trt, backend = _tensorrt()
-    runtime = trt.Runtime(backend.get_trt_logger())
-    runtime.engine_host_code_allowed = True  # for the plugin that these engines embed
-    runners: dict[tuple[Shape, ...], Any] = {}
-    active = contextlib.ExitStack()
+class _Runner(BaseRunner):  # type: ignore[misc]
+    """Runs the TrtRunner that `choose` gives, and copies the outputs, whose buffers it reuses."""
 
-    def infer(feeds: Arrays) -> list[Any]:
+    def __init__(self, choose: Callable[[Arrays], Any]) -> None:
+        super().__init__(prefix="nmsfuse-runner")
+        self._choose, self._active = choose, contextlib.ExitStack()
+
+    def infer_impl(self, feed_dict: Arrays) -> Arrays:
+        runner = self._choose(feed_dict)
+        if not runner.is_active:
+            self._active.enter_context(runner)
+        return {name: np.array(values) for name, values in runner.infer(feed_dict).items()}
+
+    def deactivate_impl(self) -> None:
+        self._active.close()
+
+
+def runner(model: Model) -> BaseRunner:
+    """Builds an engine for each set of input shapes that it meets."""
+    runtime, runners = _runtime(), dict[tuple[Shape, ...], Any]()
+
+    def choose(feeds: Arrays) -> Any:
         key = tuple(array.shape for array in feeds.values())
         if key not in runners:
             profile = {name: (a.shape, a.shape, a.shape) for name, a in feeds.items()}
-            with _errors_as_ours():
-                engine = backend.EngineFromBytes(serialized_engine(model, profile), runtime=runtime)
-                runners[key] = active.enter_context(backend.TrtRunner(engine))
-        # Polygraphy reuses its output buffers.
-        results = runners[key].infer(feeds)
-        return [np.array(results[info.name]) for info in model.proto.graph.output]
+            engine = _deserialized(serialized_engine(model, profile), runtime)
+            runners[key] = _tensorrt()[1].TrtRunner(engine)
+        return runners[key]
 
-    weakref.finalize(infer, active.close)
-    return infer
+    return _Runner(choose)
+
+
+def from_file(path: Path, needs_plugin: bool) -> tuple[BaseRunner, Profile]:
+    """A built engine, with its first optimization profile."""
+    content, (trt, backend), runtime = files.read_bytes(path), _tensorrt(), _runtime()
+    try:
+        engine = _deserialized(content, runtime)
+    except EngineError:
+        if not needs_plugin:
+            raise
+        # An engine that embeds the plugin would clash with a library that was loaded first.
+        runtime.get_plugin_registry().load_library(library_path("tensorrt"))
+        engine = _deserialized(content, runtime)
+    profile: dict[str, Any] = {
+        name: tuple(map(tuple, engine.get_tensor_profile_shape(name, 0)))
+        for name in map(engine.get_tensor_name, range(engine.num_io_tensors))
+        if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT
+    }
+    only = backend.TrtRunner(engine)
+    return _Runner(lambda _: only), profile
+
+
+def _runtime() -> Any:
+    trt, backend = _tensorrt()
+    runtime = trt.Runtime(backend.get_trt_logger())
+    runtime.engine_host_code_allowed = True  # for a plugin that an engine embeds
+    return runtime
+
+
+def _deserialized(content: bytes, runtime: Any) -> Any:
+    with _errors_as_ours():
+        return _tensorrt()[1].engine_from_bytes(content, runtime=runtime)
 
 
 def _tensorrt() -> tuple[ModuleType, ModuleType]:
@@ -82,11 +124,8 @@ def _tensorrt() -> tuple[ModuleType, ModuleType]:
 
 @contextlib.contextmanager
 def _errors_as_ours() -> Iterator[None]:
-    from polygraphy.exception import PolygraphyException
-    from polygraphy.logger import G_LOGGER
-
     try:
         with G_LOGGER.verbosity(G_LOGGER.WARNING):
             yield
     except PolygraphyException as error:
-        raise InputError(f"TensorRT failed: {error}") from error
+        raise EngineError(f"TensorRT failed: {error}") from error

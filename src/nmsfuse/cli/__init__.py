@@ -5,10 +5,11 @@ from typing import Annotated
 
 import typer
 
+from nmsfuse import files
 from nmsfuse.cli import checking, deploying, fusing, measuring
 from nmsfuse.cli.options import Command
-from nmsfuse.cli.output import BAD_INPUT, FAILED_CHECK, complain
-from nmsfuse.errors import NmsfuseError, ParityError
+from nmsfuse.cli.output import BAD_INPUT, ENGINE_FAILURE, FAILED_CHECK, complain
+from nmsfuse.errors import EngineError, NmsfuseError, ParityError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -43,12 +44,16 @@ def _overview(
         print(context.get_help())
 
 
+@files.protecting_inputs
 def main(arguments: list[str] | None = None) -> int:
-    """The exit status: 0 for success, 1 for a failed check, 2 for bad input."""
+    """The exit status: 0 for success, 1 for a failed check, 2 for bad input, and 3 if an
+    engine fails."""
     try:
         return app(arguments, prog_name="nmsfuse", standalone_mode=False) or 0
     except NmsfuseError as error:
         complain(str(error))
+        if isinstance(error, EngineError):
+            return ENGINE_FAILURE
         return FAILED_CHECK if isinstance(error, ParityError) else BAD_INPUT
     except typer.TyperException as error:
         complain(f"{error.format_message().rstrip('.')}. See --help.")

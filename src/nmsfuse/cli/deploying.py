@@ -21,10 +21,10 @@ def build(
     fused: FusedModel,
     output: Annotated[Path, options.output("The engine to write.")],
     batch: Annotated[
-        str | None, typer.Option(metavar="N,N", help=f"An open batch. {_RANGE}")
+        str | None, typer.Option(metavar="N,N", help=f"A dynamic batch. {_RANGE}")
     ] = None,
     size: Annotated[
-        str | None, typer.Option(metavar="HxW,HxW", help=f"An open size. {_RANGE}")
+        str | None, typer.Option(metavar="HxW,HxW", help=f"A dynamic size. {_RANGE}")
     ] = None,
     half: Annotated[bool, typer.Option("--half", help="float16, except in the NMS.")] = False,
     embed_plugin: Annotated[
@@ -50,7 +50,7 @@ def triton(
     output: Annotated[Path, options.output("The model repository to add to.")],
     backend: Annotated[Backend, typer.Option(help="Triton's backend.")] = "onnxruntime",
     name: Annotated[str, typer.Option(help="The model's name on the server.")] = "detector",
-    max_batch: Annotated[int, typer.Option(help="Where the model's batch is open.")] = 8,
+    max_batch: Annotated[int, typer.Option(help="Where the model's batch is dynamic.")] = 8,
     mount: Annotated[str, typer.Option(help="Where the server sees the repository.")] = "/models",
 ) -> None:
     """Write a model repository for Triton Inference Server."""

@@ -12,7 +12,7 @@ from nmsfuse.cli.output import command_line, say_facts, say_json
 from nmsfuse.errors import require
 
 if TYPE_CHECKING:
-    from nmsfuse.runtime.record import Fused
+    from nmsfuse.exporters.fused import Fused
 
 _OUTPUT = options.output("The ONNX file to write.")
 _ALONE = {
@@ -28,9 +28,10 @@ _ALONE = {
 def inspect(model: Model, as_json: AsJson = False, *, chosen: Chosen) -> None:
     """Say what a model is, why, and how to attach an NMS to it."""
     require("torch", extra="cpu")
-    from nmsfuse.runtime.inspection import inspect_model
+    from nmsfuse.exporters.examined import HeadOptions
+    from nmsfuse.runtime.inspect import inspect_model
 
-    facts = inspect_model(model, **chosen.values)
+    facts = inspect_model(model, HeadOptions(**chosen.values))
     if "settings" in facts:
         facts["command"] = command_line("nmsfuse", "verify", as_path(model))
     else:

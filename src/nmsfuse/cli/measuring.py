@@ -112,7 +112,7 @@ def tune(
     from nmsfuse.accuracy import report
 
     output = output or Path(f"{model.stem}-tune.html")
-    files.refuse_overwrite(output, model, annotations)
+    files.note_inputs([model, annotations])
     # The report is opened first, so that a bad path is known before the long work.
     with files.replacing(output) as file:
         result = search(

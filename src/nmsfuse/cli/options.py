@@ -119,7 +119,7 @@ HEAD = {
     "head": Option(str, "A family or a TOML file. Default: recognise it.", "NAME|FILE"),
     "task": Option(str, "detect, segment, pose or obb. Default: recognise it.", "NAME"),
     "anchors": Option(str, "For SSD-like heads: a .npy file or a tensor, [N,4].", "FILE|NAME"),
-    "size": Option(str, "The image size for a model that leaves it open.", "HxW", size),
+    "size": Option(str, "The image size, for a model of dynamic size.", "HxW", size),
     **NAMES,
     "color": Option(str, "The input's channel order: rgb or bgr.", "ORDER"),
     "mean": Option(str, "The input is (pixel - mean) / std, for pixels to 255.", "A,B,C", _triple),

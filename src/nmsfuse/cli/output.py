@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 FAILED_CHECK = 1
 BAD_INPUT = 2
+ENGINE_FAILURE = 3
 
 Item = TypeVar("Item")
 

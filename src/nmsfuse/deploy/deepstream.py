@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 
 from nmsfuse import files
-from nmsfuse.arrays import Array
 from nmsfuse.backends.libraries import library_path
 from nmsfuse.deploy.setup import Setup
 from nmsfuse.errors import InputError
-from nmsfuse.graph import edit
+from nmsfuse.exporters.fused import Fused, ModelSource, load_fused, write_record
+from nmsfuse.graph import edit, query
 from nmsfuse.graph.builder import Builder
+from nmsfuse.graph.model import Model
 from nmsfuse.graph.tensors import inputs_of
-from nmsfuse.runtime.record import Fused, ModelSource, load_fused, write_record
 
 # For each set of outputs: the parser's function, a name for its library, and where it comes from.
 _PARSERS = {
@@ -56,11 +56,11 @@ def write_deepstream(
         "custom-lib-path": (parser_library or library).replace("\\", "\\\\"),
     }
     lines = ["[property]", *(f"{key}={value}" for key, value in properties.items())]
-    # The graph has applied every threshold. This one only drops the spare rows.
+    # The graph has applied every threshold. This one only drops the padding.
     lines += ["", "[class-attrs-all]", "pre-cluster-threshold=1e-9"]
 
     with files.new_folder(path) as draft:
-        loaded.save(draft / "model.onnx")
+        _with_one_scale(loaded).save(draft / "model.onnx")
         files.write(draft / "config_infer_primary.txt", "\n".join(lines) + "\n")
         files.write(draft / "labels.txt", "\n".join(labels) + "\n")
         if plugin:
@@ -78,8 +78,10 @@ def write_deepstream(
 
 def _parser_for(fused: Fused) -> tuple[str, str, str]:
     record, graph = fused.record, fused.proto.graph
-    if record.head.geometry != "box" or list(inputs_of(fused.proto)) != [record.frame.input]:
-        raise InputError("DeepStream needs upright boxes, and an image as the model's only input")
+    if record.head.geometry != "box" or list(inputs_of(fused.proto)) != [record.input_spec.image]:
+        raise InputError(
+            "DeepStream needs axis-aligned boxes, and an image as the model's only input"
+        )
     contents = tuple(output.content for output in record.outputs)
     types = {output.dtype for output in record.outputs}
     is_plain = record.head.task == "detect" and len(graph.output) == len(contents)
@@ -92,21 +94,19 @@ def _parser_for(fused: Fused) -> tuple[str, str, str]:
 
 
 def _input_properties(fused: Fused, batch: int) -> dict[str, object]:
-    frame, how = fused.record.frame, fused.record.head.preprocess
-    assert frame.input
-    assert frame.size
-    dtype, shape = inputs_of(fused.proto)[frame.input]
+    spec, how = fused.record.input_spec, fused.record.head.preprocess
+    assert spec.image
+    assert spec.size
+    dtype, shape = inputs_of(fused.proto)[spec.image]
     if batch < 1 or (isinstance(shape[0], int) and batch not in (1, shape[0])):
         raise InputError(f"the model's batch is {shape[0]}, so it cannot be {batch}")
     if dtype != "float32":
         raise InputError(f"DeepStream is set up for a float32 input, not {dtype}: export it so")
-    channels = 1 if shape[3 if frame.channels_last else 1] == 1 else 3
-    if len(set(how.std[:channels])) > 1:
-        _rescale_channels(fused, np.array(how.std[0] / np.array(how.std), np.float32))
+    channels = _channels(fused)
     return {
         "batch-size": shape[0] if isinstance(shape[0], int) else batch,
-        "infer-dims": f"{channels};{frame.size[0]};{frame.size[1]}",
-        "network-input-order": int(frame.channels_last),
+        "infer-dims": f"{channels};{spec.size[0]};{spec.size[1]}",
+        "network-input-order": int(spec.channels_last),
         "model-color-format": 2 if channels == 1 else int(how.color == "bgr"),
         "net-scale-factor": 1 / how.std[0],
         "offsets": ";".join(map(str, how.mean[:channels])),
@@ -115,17 +115,26 @@ def _input_properties(fused: Fused, batch: int) -> dict[str, object]:
     }
 
 
-def _rescale_channels(fused: Fused, factors: Array) -> None:
+def _channels(fused: Fused) -> int:
+    spec = fused.record.input_spec
+    shape = inputs_of(fused.proto)[str(spec.image)].shape
+    return 1 if shape[3 if spec.channels_last else 1] == 1 else 3
+
+
+def _with_one_scale(fused: Fused) -> Model:
     """nvinfer has one scale for all channels, so the deployed copy makes up the difference."""
-    proto, record = fused.proto, fused.record
-    name, builder = str(record.frame.input), Builder(edit.unused_name(proto, "channel_scale/"))
-    scaled = builder.op(
-        "Mul", name, factors if record.frame.channels_last else factors[:, None, None]
+    record, how = fused.record, fused.record.head.preprocess
+    if len(set(how.std[: _channels(fused)])) == 1:
+        return fused.model
+    spec, factors = record.input_spec, np.array(how.std[0] / np.array(how.std), np.float32)
+    builder = Builder(query.unused_name(fused.proto, "channel_scale/"))
+    factors = factors if spec.channels_last else factors[:, None, None]
+    scaled, graph = builder.op("Mul", str(spec.image), factors), fused.model.graph()
+    edit.redirect(graph.inputs[0], builder.tensor(scaled))
+    edit.splice(graph, builder.graph, first=True)
+    model, how = fused.model.with_graph(graph), replace(how, std=(how.std[0],) * 3)
+    original = replace(record.original, head=replace(record.original.head, preprocess=how))
+    write_record(
+        model, replace(record, head=replace(record.head, preprocess=how), original=original)
     )
-    edit.redirect(proto, {name: scaled})
-    edit.splice(proto, builder.model({}))
-    edit.sort_nodes(proto)
-    how = replace(record.head.preprocess, std=(record.head.preprocess.std[0],) * 3)
-    head, original = replace(record.head, preprocess=how), record.original
-    original = replace(original, head=replace(original.head, preprocess=how))
-    write_record(proto, replace(record, head=head, original=original))
+    return model

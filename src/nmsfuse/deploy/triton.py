@@ -10,8 +10,8 @@ from nmsfuse.backends.libraries import library_path
 from nmsfuse.choices import Backend, check_choice
 from nmsfuse.deploy.setup import Setup
 from nmsfuse.errors import InputError
+from nmsfuse.exporters.fused import Fused, ModelSource, load_fused
 from nmsfuse.graph.tensors import inputs_of, outputs_of
-from nmsfuse.runtime.record import Fused, ModelSource, load_fused
 from nmsfuse.spec import TensorType, limits
 
 # Where the server is to see the repository, as in Triton's own instructions for its container.

@@ -1,64 +1,20 @@
-"""The standard operators after the NMS, shared by both targets: the outputs that consumers read."""
+"""The post-NMS subgraph, which both targets share: from the NMS's results to the outputs."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
 
 import numpy as np
 
-from nmsfuse.choices import Format
-from nmsfuse.errors import InputError
-from nmsfuse.exporters.pre_nms import Frame, input_extent
-from nmsfuse.exporters.signature import IS_EXACT, OUTPUTS
+from nmsfuse.exporters.pre_nms import input_extent
+from nmsfuse.exporters.signature import OUTPUTS
 from nmsfuse.graph.builder import Builder
-from nmsfuse.spec import BOX_WIDTH, Field, TensorType
+from nmsfuse.spec import Field, TensorType
 from nmsfuse.spec.head import Head
-
-Content = Literal[
-    "count", "boxes", "scores", "classes", "indices", "is_exact", "packed",
-    "keypoints", "mask_coefficients", "masks", "kept_masks",
-    "flat_count", "classes_or_minus_one", "unit_boxes", "boxes_and_scores",  # of older plugins
-]  # fmt: skip
+from nmsfuse.spec.inputs import InputSpec
+from nmsfuse.spec.outputs import Content, Output
 
 
-@dataclass(frozen=True)
-class Output:
-    name: str
-    content: Content
-    dtype: str = "float32"
-
-
-def choose_outputs(
-    head: Head, format: Format, indices: bool, masks: bool, unrolled: bool
-) -> tuple[Output, ...]:
-    if masks and not head.masks:
-        raise InputError("this head has no mask coefficients: leave masks out")
-    if format == "packed" and head.geometry in ("box3d", "mask"):
-        raise InputError(f"geometry {head.geometry!r} has no packed form: choose format tensors")
-    packed, of_masks = format == "packed", head.geometry == "mask"
-    wanted = [
-        (Output("output0", "packed"), packed),
-        (Output("num_dets", "count", "int32"), not packed),
-        (
-            Output("det_masks", "kept_masks") if of_masks else Output("det_boxes", "boxes"),
-            not packed,
-        ),
-        (Output("det_scores", "scores"), not packed),
-        (Output("det_classes", "classes", "int32"), not packed),
-        (Output("det_indices", "indices", "int32"), indices),
-        (Output("det_keypoints", "keypoints"), head.keypoints and not packed),
-        (
-            Output("det_mask_coefficients", "mask_coefficients"),
-            head.masks and not (packed or masks),
-        ),
-        (Output("det_masks", "masks"), masks),
-        (Output("is_exact", "is_exact", "bool"), unrolled),
-    ]
-    return tuple(output for output, is_wanted in wanted if is_wanted)
-
-
-class Epilogue:
+class PostNms:
     """Reads the NMS's results under `prefix`. `seen` has the shapes of one real run."""
 
     def __init__(
@@ -67,11 +23,11 @@ class Epilogue:
         prefix: str,
         head: Head,
         priors: str | None,
-        frame: Frame,
+        spec: InputSpec,
         seen: Mapping[str, TensorType],
         max_det: int,
     ) -> None:
-        self._builder, self._head, self._priors, self._frame = builder, head, priors, frame
+        self._builder, self._head, self._priors, self._spec = builder, head, priors, spec
         self._prefix, self._seen, self._rows = prefix, seen, max_det
         self._count, self._boxes, self._scores, self._classes, self._indices = (
             prefix + name for name in OUTPUTS
@@ -79,40 +35,36 @@ class Epilogue:
 
     def add(self, output: Output) -> TensorType:
         """Write the nodes of one output."""
-        tensor, shape = self._content(output.content)
-        self._builder.cast(tensor, output.dtype, name=output.name)
-        first = self._seen[self._head.tensors[0]].shape[0]
-        return TensorType(output.dtype, ("batch" if self._frame.dynamic_batch else first, *shape))
+        self._builder.cast(self._content(output.content), output.dtype, name=output.name)
+        head, shape = self._head, output.shape(self._head, self._rows)
+        if output.content == "kept_masks":
+            shape = (self._rows, *self._seen[head.layout.levels[0].boxes.tensor].shape[2:])
+        elif output.content == "masks" and head.masks and not self._spec.dynamic_size:
+            shape = (self._rows, *self._seen[head.masks.prototypes.tensor].shape[2:])
+        first = self._seen[head.tensors[0]].shape[0]
+        return TensorType(output.dtype, ("batch" if self._spec.dynamic_batch else first, *shape))
 
-    def _content(self, content: Content) -> tuple[str, tuple[int | str, ...]]:
-        op, head, rows = self._builder.op, self._head, self._rows
+    def _content(self, content: Content) -> str:
+        op = self._builder.op
         match content:
-            case "count":
-                return self._count, (1,)
+            case "count" | "boxes" | "scores" | "classes" | "indices" | "is_exact":
+                return f"{self._prefix}nms_{content}"
             case "flat_count":
-                return op("Reshape", self._count, [-1]), ()
-            case "is_exact":
-                return self._prefix + IS_EXACT, (1,)
-            case "boxes":
-                return self._boxes, (rows, BOX_WIDTH[head.geometry])
+                return op("Reshape", self._count, [-1])
             case "unit_boxes":
-                return op("Clip", self._boxes, 0.0, 1.0), (rows, 4)
+                return op("Clip", self._boxes, 0.0, 1.0)
             case "kept_masks":
-                shape = self._seen[head.layout.levels[0].boxes.tensor].shape[2:]
-                return op("Reshape", self._boxes, [0, rows, *map(int, shape)]), (rows, *shape)
-            case "scores" | "classes" | "indices":
-                return f"{self._prefix}nms_{content}", (rows,)
+                shape = self._seen[self._head.layout.levels[0].boxes.tensor].shape[2:]
+                return op("Reshape", self._boxes, [0, self._rows, *map(int, shape)])
             case "classes_or_minus_one":
-                spare = op("Less", self._indices, np.array(0, np.int32))
-                return op("Where", spare, self._indices, self._classes), (rows,)
+                is_padding = op("Less", self._indices, np.array(0, np.int32))
+                return op("Where", is_padding, self._indices, self._classes)
             case "boxes_and_scores":
-                return op("Concat", self._boxes, self._column(self._scores), axis=2), (rows, 5)
+                return op("Concat", self._boxes, self._column(self._scores), axis=2)
             case "keypoints":
-                assert head.keypoints
-                return self._keypoints, (rows, head.keypoints.count, head.keypoints.values)
+                return self._keypoints
             case "mask_coefficients":
-                assert head.masks
-                return self._coefficients, (rows, head.masks.count)
+                return self._coefficients
             case "masks":
                 return self._masks()
             case "packed":
@@ -122,21 +74,27 @@ class Epilogue:
         return self._builder.op("Reshape", values, [0, -1, 1])
 
     @cached_property
-    def _is_spare(self) -> str:
+    def _is_padding(self) -> str:
         return self._column(self._builder.op("Less", self._indices, np.array(0, np.int32)))
 
     @cached_property
     def _anchors(self) -> str:
-        """int64 [B,K,1], and 0 in a spare row."""
+        """int64 [B,K,1], and 0 in a row of padding."""
         anchors = self._builder.cast(self._column(self._indices), "int64")
-        return self._builder.op("Where", self._is_spare, 0, anchors)
+        return self._builder.op("Where", self._is_padding, 0, anchors)
 
     def _gathered(self, fields: tuple[Field, ...], count: int) -> str:
         """float32 [B,K,count]. Gathering comes before slicing, which would copy every anchor."""
         builder, first = self._builder, fields[0].channels_first
         held = fields[0].channels([*map(int, self._seen[fields[0].tensor].shape)])
         shape = [0, held, -1] if first else [0, -1, held]
-        levels = [builder.op("Reshape", field.tensor, shape) for field in fields]
+        # An optimiser would merge a needless Reshape into the model's own, and lose its name.
+        levels = [
+            builder.op("Reshape", f.tensor, shape)
+            if len(self._seen[f.tensor].shape) != 3
+            else f.tensor
+            for f in fields
+        ]
         index = builder.op("Expand", self._anchors, [1, 1, held])
         if first:
             index = builder.op("Transpose", index, perm=[0, 2, 1])
@@ -150,7 +108,7 @@ class Epilogue:
     def _coefficients(self) -> str:
         assert self._head.masks
         rows = self._gathered(self._head.masks.fields, self._head.masks.count)
-        return self._builder.op("Where", self._is_spare, 0.0, rows)
+        return self._builder.op("Where", self._is_padding, 0.0, rows)
 
     @cached_property
     def _keypoints(self) -> str:
@@ -169,34 +127,32 @@ class Epilogue:
             if points.values == 3:
                 parts.append(op("Sigmoid", builder.slice(values, 3, 2, 1)))
             values = builder.concat(parts, axis=3)
-        return op("Where", op("Reshape", self._is_spare, [0, 0, 1, 1]), 0.0, values)
+        return op("Where", op("Reshape", self._is_padding, [0, 0, 1, 1]), 0.0, values)
 
-    def _packed(self) -> tuple[str, tuple[int, int]]:
+    def _packed(self) -> str:
         builder, head = self._builder, self._head
         classes = self._column(builder.cast(self._classes, "float32"))
         parts = [builder.slice(self._boxes, 2, 0, 4), self._column(self._scores), classes]
-        width = 6
         if head.geometry == "rotated":
             parts.append(builder.slice(self._boxes, 2, 4, 1))
-            width += 1
         if head.keypoints:
             parts.append(builder.op("Reshape", self._keypoints, [0, 0, -1]))
-            width += head.keypoints.count * head.keypoints.values
         if head.masks:
             parts.append(self._coefficients)
-            width += head.masks.count
-        return builder.concat(parts, axis=2), (self._rows, width)
+        return builder.concat(parts, axis=2)
 
-    def _masks(self) -> tuple[str, tuple[int | str, ...]]:
+    def _masks(self) -> str:
         """Probabilities on the prototypes' grid, and 0 where a cell's centre is outside the box."""
         builder, masks = self._builder, self._head.masks
         assert masks
-        op, prototypes = builder.op, builder.cast(masks.prototypes.tensor, "float32")
+        op, prototypes = builder.op, masks.prototypes.tensor
+        if self._seen[prototypes].dtype != "float32":
+            prototypes = builder.cast(prototypes, "float32")
         grid = builder.slice(op("Shape", prototypes), 0, 2, 2)
         logits = op("MatMul", self._coefficients, op("Reshape", prototypes, [0, 0, -1]))
         values = op("Sigmoid", op("Reshape", logits, op("Concat", [0, 0], grid, axis=0)))
         cells = builder.cast(op("Gather", grid, [1, 0, 1, 0]), "float32")
-        boxes = op("Mul", self._boxes, op("Div", cells, input_extent(builder, self._frame)))
+        boxes = op("Mul", self._boxes, op("Div", cells, input_extent(builder, self._spec)))
         boxes = op("Reshape", boxes, [0, 0, 4, 1])
         for xy, shape in enumerate(([1, 1, 1, -1], [1, 1, -1, 1])):
             numbers = builder.cast(op("Range", 0, op("Gather", grid, 1 - xy), 1), "float32")
@@ -204,8 +160,4 @@ class Epilogue:
             after = op("Less", builder.slice(boxes, 2, xy, 1), centers)
             inside = op("And", after, op("Less", centers, builder.slice(boxes, 2, xy + 2, 1)))
             values = op("Mul", values, builder.cast(inside, "float32"))
-        static = self._seen[masks.prototypes.tensor].shape[2:]
-        return values, (
-            self._rows,
-            *(("mask_height", "mask_width") if self._frame.dynamic_size else static),
-        )
+        return values

@@ -1,26 +1,16 @@
-"""The standard operators between a detector's tensors and the NMS: priors, types and shapes."""
+"""The pre-NMS subgraph, between a detector's tensors and the NMS: priors, types and shapes."""
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nmsfuse.graph.builder import Builder
 from nmsfuse.spec import Field, Layout, Level, TensorType
-from nmsfuse.spec.head import Cells, Head
-
-
-@dataclass(frozen=True)
-class Frame:
-    """The model's image input, and which of its sizes are only known at run time."""
-
-    size: tuple[int, int] | None  # height and width: the only ones, or those to use by default
-    input: str | None = None
-    channels_last: bool = False
-    dynamic_batch: bool = False
-    dynamic_size: bool = False
+from nmsfuse.spec.head import AnchorGrid, Head
+from nmsfuse.spec.inputs import InputSpec
 
 
 class Prepared(NamedTuple):
@@ -30,37 +20,33 @@ class Prepared(NamedTuple):
     types: dict[str, TensorType]
 
 
-def input_size(builder: Builder, frame: Frame) -> str:
-    """int64 [height, width]."""
-    if frame.dynamic_size and frame.input:
-        shape = builder.op("Shape", frame.input)
-        return builder.slice(shape, 0, 1 if frame.channels_last else 2, 2)
-    return builder.constant(list(frame.size or (1, 1)))
-
-
-def input_extent(builder: Builder, frame: Frame) -> str:
+def input_extent(builder: Builder, spec: InputSpec) -> str:
     """float32 [width, height, width, height]."""
-    return builder.cast(builder.op("Gather", input_size(builder, frame), [1, 0, 1, 0]), "float32")
+    if spec.dynamic_size and spec.image:
+        size = builder.slice(builder.op("Shape", spec.image), 0, spec.size_axes.start, 2)
+    else:
+        size = builder.constant(list(spec.size or (1, 1)))
+    return builder.cast(builder.op("Gather", size, [1, 0, 1, 0]), "float32")
 
 
-class Prelude:
+class PreNms:
     """`seen` has the shapes of one real run."""
 
     def __init__(
-        self, builder: Builder, head: Head, frame: Frame, seen: Mapping[str, TensorType]
+        self, builder: Builder, head: Head, spec: InputSpec, seen: Mapping[str, TensorType]
     ) -> None:
-        self._builder, self._head, self._frame = builder, head, frame
+        self._builder, self._head, self._spec = builder, head, spec
         self._shapes = {name: tuple(map(int, tensor.shape)) for name, tensor in seen.items()}
         self._dtypes = {name: tensor.dtype for name, tensor in seen.items()}
         read = [field.tensor for field in (*head.layout.fields, *head.level_angles)]
         self._dtype = (
             "float16" if {self._dtypes[name] for name in read} == {"float16"} else "float32"
         )
-        self._batch = "batch" if frame.dynamic_batch else self._shapes[read[0]][0]
+        self._batch = "batch" if spec.dynamic_batch else self._shapes[read[0]][0]
         self._types: dict[str, TensorType] = {}
         self._made: dict[tuple[str, bool], str] = {}
 
-    def prepare(self, log_variances: bool = False) -> Prepared:
+    def write(self) -> Prepared:
         head, layout = self._head, self._head.layout
         sizes = [v.scores.anchors(self._shapes[v.scores.tensor]) for v in layout.levels]
         # Levels that share a tensor share its axis.
@@ -81,16 +67,16 @@ class Prelude:
         }
         if head.level_angles:
             of_head["angles"] = self._angles(sizes, axes, self._axis(total, total_axis))
-        if log_variances:
+        if head.log_variances:
             of_head["variances"] = self._applied("Exp", of_head["variances"])
         for name in filter(None, (layout.score_threshold, layout.iou_threshold)):
             self._types[name] = TensorType("float32", (self._batch, 1))
-        priors = self._priors(total, self._axis(total, total_axis))
+        priors = self._priors(self._axis(total, total_axis))
         layout = replace(layout, levels=tuple(levels), priors=priors, **of_head)
         return Prepared(layout, self._types)
 
     def _axis(self, size: int, name: str) -> int | str:
-        return name if self._frame.dynamic_size else size
+        return name if self._spec.dynamic_size else size
 
     def _field(self, field: Field, anchors: int, axis: str) -> Field:
         key = (field.tensor, field.channels_first)
@@ -135,16 +121,12 @@ class Prelude:
         self._types[angles] = TensorType(self._dtype, (self._batch, total, 1))
         return Field(angles)
 
-    def _priors(self, anchors: int, axis: int | str) -> str | None:
+    def _priors(self, axis: int | str) -> str | None:
         builder, head = self._builder, self._head
-        if head.cells:
-            size = input_size(builder, self._frame)
-            priors = builder.concat([self._grid(cells, size) for cells in head.cells], axis=0)
-        elif head.anchors:
-            rows = builder.op("Reshape", builder.cast(head.anchors.tensor, "float32"), [-1, 4])
-            columns = builder.op(
-                "Gather", builder.slice(rows, 0, 0, anchors), [0, 1, 2, 3, 2, 3], axis=1
-            )
+        if head.grids:
+            priors = builder.concat([self._grid(grid) for grid in head.grids], axis=0)
+        elif head.has_anchors:
+            columns = builder.op("Gather", self._anchors(), [0, 1, 2, 3, 2, 3], axis=1)
             scale = head.center_scale
             priors = builder.op("Mul", columns, np.array([1, 1, scale, scale, 1, 1], np.float32))
         elif head.normalized:
@@ -152,20 +134,34 @@ class Prelude:
         else:
             return None
         if head.normalized:
-            extent = builder.op("Gather", input_extent(builder, self._frame), [0, 1] * 3)
+            extent = builder.op("Gather", input_extent(builder, self._spec), [0, 1] * 3)
             priors = builder.op("Mul", priors, extent)
         self._types[priors] = TensorType("float32", (axis, 6))
         return priors
 
-    def _grid(self, cells: Cells, size: str) -> str:
-        builder, stride = self._builder, cells.stride
-        counts = builder.op("Div", builder.op("Add", size, stride - 1), stride)
+    def _anchors(self) -> str:
+        """float32 [N,4]. A batch of anchors repeats those of its first image."""
+        builder, head = self._builder, self._head
+        if head.anchors is None:
+            return builder.constant(np.frombuffer(head.given_anchors or b"", "<f4").reshape(-1, 4))
+        anchors = head.anchors.tensor
+        for _ in self._shapes[anchors][:-2]:
+            anchors = builder.op("Gather", anchors, 0)
+        return builder.cast(anchors, "float32")
+
+    def _grid(self, grid: AnchorGrid) -> str:
+        builder, stride = self._builder, grid.stride
+        if source := grid.feature_map:
+            axes = source.map_shape(range(len(self._shapes[source.tensor])))
+            counts = builder.op("Gather", builder.op("Shape", source.tensor), list(axes))
+        else:
+            counts = builder.constant(list(grid.rows_and_columns({}, self._spec.size)))
 
         def steps(axis: int, shape: list[int]) -> str:
             numbers = builder.op("Range", 0, builder.op("Gather", counts, axis), 1)
             numbers = builder.op("Reshape", builder.cast(numbers, "float32"), shape)
             return builder.op("Mul", numbers, np.eye(6, dtype=np.float32)[1 - axis] * stride)
 
-        first = [cells.offset * stride] * 2 + [stride] * 2 + list(cells.size or [stride] * 2)
+        first = [grid.offset * stride] * 2 + [stride] * 2 + list(grid.size or [stride] * 2)
         row = builder.op("Add", steps(1, [1, -1, 1]), np.array(first, np.float32))
         return builder.op("Reshape", builder.op("Add", steps(0, [-1, 1, 1]), row), [-1, 6])

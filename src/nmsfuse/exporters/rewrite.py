@@ -1,175 +1,187 @@
-"""The graph surgery: a detector's tensors, the prelude, one target's NMS, and the epilogue."""
+"""Carries out a plan: joins the pre-NMS subgraph, one target's NMS and the post-NMS subgraph to a
+detector."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import onnx
+import onnx_graphsurgeon as gs
 
-from nmsfuse.choices import Format, Target, check_choice
 from nmsfuse.errors import InputError, require
+from nmsfuse.exporters.fused import Fused, compressed, write_record
+from nmsfuse.exporters.plan import Plan
 from nmsfuse.exporters.plugin import plugin_model
-from nmsfuse.exporters.post_nms import Epilogue, Output, choose_outputs
-from nmsfuse.exporters.pre_nms import Prelude, Prepared
-from nmsfuse.graph import edit
+from nmsfuse.exporters.post_nms import PostNms
+from nmsfuse.exporters.pre_nms import PreNms, Prepared
+from nmsfuse.graph import edit, query, surgeon
 from nmsfuse.graph.builder import Builder
-from nmsfuse.graph.tensors import inputs_of, outputs_of, value_info
-from nmsfuse.heads.late_decoding import LateHead
-from nmsfuse.runtime import record as records
-from nmsfuse.runtime.detector import Detector
-from nmsfuse.runtime.record import Fused, Original, Record
-from nmsfuse.spec import Recipe, TensorType
-from nmsfuse.spec.head import Head, renamed
+from nmsfuse.graph.model import Model
+from nmsfuse.graph.opset import opset_of, with_opset
+from nmsfuse.graph.quantisation import dequantised
+from nmsfuse.graph.tensors import inputs_of, outputs_of
+from nmsfuse.spec import TensorType
+from nmsfuse.spec.head import renamed
+from nmsfuse.spec.record import Original, Record
 
 THRESHOLD_INPUTS = SCORE_INPUT, IOU_INPUT = "score_threshold", "iou_threshold"
 
 
-@dataclass(frozen=True)
-class GraphOptions:
-    """How the NMS is put into the graph. None of this changes which boxes are kept."""
+def rewrite(model: Model, plan: Plan) -> Fused:
+    prefix, options = query.unused_name(model.proto, "nmsfuse/"), plan.options
+    new_names = _names_to_free(model.proto, plan)
+    is_quantised = bool(dequantised(model.proto, plan.types))
+    plan = _renamed(plan, new_names)
 
-    target: Target = "onnx"
-    format: Format = "tensors"
-    indices: bool = False
-    masks: bool = False
-    runtime_thresholds: bool = False
-    unroll: int | None = None
-    log_variances: bool = False
-
-    def __post_init__(self) -> None:
-        check_choice("target", self.target, Target)
-        check_choice("format", self.format, Format)
-        if self.unroll is not None and self.target == "plugin":
-            raise InputError("the plugin has no Loop to unroll: leave unroll out")
-
-    def outputs(self, head: Head) -> tuple[Output, ...]:
-        return choose_outputs(head, self.format, self.indices, self.masks, self.unroll is not None)
-
-
-def free_names(detector: Detector, options: GraphOptions) -> Detector:
-    """Rename the detector's tensors whose names the new inputs and outputs need."""
-    proto = detector.model.proto
-    wanted = {o.name for o in options.outputs(detector.head)} if not detector.outputs else set()
-    wanted |= set(THRESHOLD_INPUTS if options.runtime_thresholds else ())
-    staying = {*inputs_of(proto), *_surviving_outputs(proto, detector.head, options)}
-    if clash := wanted & staying:
-        raise InputError(f"the model's own input or output {min(clash)!r} is in the way: rename it")
-    new = {
-        name: edit.unused_name(proto, f"raw_{name}") for name in wanted & edit.tensor_names(proto)
-    }
-    edit.rename(proto, lambda name: new.get(name, name))
-    return replace(detector, head=renamed(detector.head, lambda name: new.get(name, name)))
-
-
-def fuse(
-    detector: Detector,
-    late: LateHead | None,
-    seen: Mapping[str, TensorType],
-    method: str,
-    recipe: Recipe,
-    options: GraphOptions,
-) -> Fused:
-    """Edits the detector's model. `seen` has the head's tensors in one run."""
-    proto, frame = detector.model.proto, detector.frame
-    head = late.head if late else detector.head
-    prefix = edit.unused_name(proto, "nmsfuse/")
-    original = Original(
-        detector.head,
-        {} if detector.outputs else outputs_of(proto),
-        late and records.pack(late.decoder),
-        edit.metadata_of(proto).get("end2end"),
-        detector.inherited,
-    )
-
-    before, read = Builder(prefix + "before/"), head
+    before, after, head = Builder(prefix + "before/"), Builder(prefix + "after/"), plan.head
     if options.runtime_thresholds:
         layout = replace(head.layout, score_threshold=SCORE_INPUT, iou_threshold=IOU_INPUT)
-        read = replace(head, layout=layout)
-    prepared = Prelude(before, read, frame, seen).prepare(options.log_variances)
-    outputs = _outputs(detector, options)
-    after = Builder(prefix + "after/")
-    epilogue = Epilogue(after, prefix, head, prepared.layout.priors, frame, seen, recipe.max_det)
-    types = {output.name: epilogue.add(output) for output in outputs}
-    nms = _nms_model(recipe, prepared, options)
+        head = replace(head, layout=layout)
+    prepared = PreNms(before, head, plan.input_spec, plan.types).write()
+    priors, rows = prepared.layout.priors, plan.recipe.max_det
+    post_nms = PostNms(after, prefix, head, priors, plan.input_spec, plan.types, rows)
+    types = {output.name: post_nms.add(output) for output in plan.outputs}
+    nms = _nms_model(plan, prepared)
 
-    # The host is raised while it is still whole, since the converter infers its shapes.
     needs_nothing_new = options.target == "plugin" and before.only_casts and after.only_casts
-    if not (needs_nothing_new and edit.opset_of(proto) >= 9):
-        _raise_host(proto, edit.opset_of(nms), detector.outputs, types)
+    if not (needs_nothing_new and opset_of(model.proto) >= 9):
+        model = _with_opset(model, opset_of(nms), types if plan.plugin_settings else {})
+    piece = surgeon.to_graph(
+        with_opset(nms, opset_of(model.proto)) if options.target == "onnx" else nms
+    )
+    edit.isolate(piece, prefix, {name: name for name in prepared.layout.inputs})
     if options.target == "onnx":
-        edit.raise_opset(nms, edit.opset_of(proto))
-    edit.isolate(nms, prefix, {name: name for name in prepared.layout.inputs})
-    for piece in (before.model({}), nms, after.model({})):
-        edit.splice(proto, piece)
-    _declare(detector, options, prepared, types)
+        _adjust_relays(piece, plan, is_quantised)
 
+    graph = model.graph()
+    edit.rename(graph, lambda name: new_names.get(name, name))
+    old_outputs = {new_names.get(n, n): kind for n, kind in outputs_of(model.proto).items()}
+    for part in (before.graph, piece, after.graph):
+        edit.splice(graph, part)
+    _declare(graph, plan, prepared, types)
+    # `verify` needs every output of a replaced plugin, whichever of them the model goes on to use.
+    edit.prune(graph, keep=types)
+    if plan.plugin_settings:
+        # Nodes of the model may read the new outputs.
+        graph.toposort(recurse_subgraphs=False)
+
+    original = Original(
+        plan.original_head,
+        {} if plan.plugin_settings else old_outputs,
+        compressed(plan.decoder) if plan.decoder else None,
+        model.metadata.get("end2end"),
+        plan.plugin_settings,
+    )
     record = Record(
-        method, recipe, options.target, head, prepared.layout, frame, detector.class_names,
-        prefix, outputs, original, options.unroll,
+        plan.method, plan.recipe, options.target, plan.head, prepared.layout, plan.input_spec,
+        plan.class_names, prefix, plan.outputs, original, options.unroll,
     )  # fmt: skip
-    records.write_record(proto, record)
+    fused = model.with_graph(graph)
+    write_record(fused, record)
     if options.format == "packed":
         # Ultralytics then skips its own NMS.
-        records.set_metadata(proto, "end2end", "True")
-    # `verify` reads all of the NMS's results, whichever of them the outputs show.
-    edit.prune(proto, also=[info.name for info in nms.graph.output])
-    edit.sort_nodes(proto)
-    return Fused(detector.model, record, detector.notes)
+        fused.set_metadata("end2end", "True")
+    return Fused(fused, record, plan.notes)
 
 
-def _outputs(detector: Detector, options: GraphOptions) -> tuple[Output, ...]:
-    chosen = options.outputs(detector.head)
-    if not detector.outputs:
-        return chosen
-    if options.format != "tensors":
-        raise InputError("a replaced plugin's outputs stay as they are: leave the format out")
-    kept = [o for o in detector.outputs if o.name not in ("det_indices", "is_exact")]
-    return (*kept, *(o for o in chosen if o.content in ("indices", "is_exact")))
+def appended(model: Model, decoder: onnx.ModelProto) -> Model:
+    """The decoder reads the model's outputs, and its results take their place."""
+    model = model.with_proto(with_opset(model.proto, opset_of(decoder)))
+    piece = surgeon.to_graph(with_opset(decoder, opset_of(model.proto)))
+    shared = dict(zip(inputs_of(decoder), outputs_of(model.proto), strict=True))
+    edit.isolate(piece, query.unused_name(model.proto, "decoder/"), shared)
+    graph = model.graph()
+    edit.splice(graph, piece)
+    graph.outputs = piece.outputs
+    return model.with_graph(graph)
 
 
-def _nms_model(recipe: Recipe, prepared: Prepared, options: GraphOptions) -> onnx.ModelProto:
-    if options.target == "plugin":
-        return plugin_model(recipe, *prepared)
+def _names_to_free(proto: onnx.ModelProto, plan: Plan) -> dict[str, str]:
+    """New names for the detector's tensors whose own the new inputs and outputs need."""
+    wanted = set() if plan.plugin_settings else {output.name for output in plan.outputs}
+    wanted |= set(THRESHOLD_INPUTS if plan.options.runtime_thresholds else ())
+    staying = {*inputs_of(proto), *(set(outputs_of(proto)) - _used_up(plan))}
+    if clash := wanted & staying:
+        raise InputError(f"the model's own input or output {min(clash)!r} is in the way: rename it")
+    taken = query.tensor_names(proto)
+    return {name: query.unused_name(proto, f"raw_{name}") for name in wanted & taken}
+
+
+def _renamed(plan: Plan, new_names: Mapping[str, str]) -> Plan:
+    def new_name(name: str) -> str:
+        return new_names.get(name, name)
+
+    decoder = plan.decoder
+    if decoder and new_names:
+        graph = decoder.graph()
+        edit.rename(graph, new_name)
+        decoder = decoder.with_graph(graph)
+    head, original = renamed(plan.head, new_name), renamed(plan.original_head, new_name)
+    types = {new_name(name): kind for name, kind in plan.types.items()}
+    return replace(plan, head=head, original_head=original, decoder=decoder, types=types)
+
+
+def _used_up(plan: Plan) -> set[str]:
+    """The head's tensors are outputs no longer, except prototypes that users still need."""
+    head = replace(plan.original_head, grids=())
+    stays = head.masks.prototypes.tensor if head.masks and not plan.options.masks else None
+    return {name for name in head.tensors if name != stays}
+
+
+def _nms_model(plan: Plan, prepared: Prepared) -> onnx.ModelProto:
+    if plan.options.target == "plugin":
+        return plugin_model(plan.recipe, *prepared)
     require("onnxscript", extra="cpu")
     from nmsfuse.exporters.standard import standard_model
 
-    return standard_model(recipe, *prepared, options.unroll)
+    return standard_model(plan.recipe, *prepared, plan.options.unroll)
 
 
-def _raise_host(
-    proto: onnx.ModelProto, opset: int, gaps: tuple[Output, ...], types: Mapping[str, TensorType]
-) -> None:
-    """Where a plugin was taken out, its outputs stand in as inputs meanwhile."""
-    missing = [output.name for output in gaps if output.name in types]
-    proto.graph.input.extend(value_info(name, types[name]) for name in missing)
-    edit.raise_opset(proto, opset)
-    edit.keep_only(proto.graph.input, lambda info: info.name not in missing)
+def _adjust_relays(nms: gs.Graph, plan: Plan, is_quantised: bool) -> None:
+    """The traced graph reads each input through an Identity."""
+    for tensor in nms.inputs:
+        [relay] = tensor.outputs
+        if is_quantised:
+            # ONNX Runtime copies Q/DQ pairs forward, and aborts when that reaches a Loop's or an
+            # If's body. It passes an Identity, but stops at the maximum of a tensor and itself.
+            relay.op, relay.inputs = "Max", [tensor, tensor]
+        elif tensor.name in plan.types:
+            # An optimiser would drop the detector's name for it, by which `verify` finds it.
+            edit.redirect(relay.outputs[0], tensor)
 
 
-def _surviving_outputs(proto: onnx.ModelProto, head: Head, options: GraphOptions) -> list[str]:
-    used_up = set(head.tensors)
-    if head.masks and not options.masks:
-        used_up.remove(head.masks.prototypes.tensor)
-    return [info.name for info in proto.graph.output if info.name not in used_up]
+def _with_opset(model: Model, opset: int, gaps: Mapping[str, TensorType]) -> Model:
+    """The converter infers shapes, so what a plugin used to make stands in as inputs meanwhile."""
+    if not gaps or opset_of(model.proto) >= opset:
+        return model.with_proto(with_opset(model.proto, opset))
+    graph = model.graph()
+    tensors = graph.tensors()
+    graph.inputs += [edit.declare(tensors[n], kind) for n, kind in gaps.items() if n in tensors]
+    raised = model.with_proto(with_opset(model.with_graph(graph).proto, opset))
+    graph = raised.graph()
+    graph.inputs = [tensor for tensor in graph.inputs if tensor.name not in gaps]
+    return raised.with_graph(graph)
 
 
 def _declare(
-    detector: Detector, options: GraphOptions, prepared: Prepared, types: Mapping[str, TensorType]
+    graph: gs.Graph, plan: Plan, prepared: Prepared, types: Mapping[str, TensorType]
 ) -> None:
     """List the new inputs and outputs, under the model's own name for the batch."""
-    proto = detector.model.proto
-    firsts = (tensor.shape[0] for tensor in inputs_of(proto).values() if tensor.shape)
-    batch = next((axis for axis in firsts if isinstance(axis, str)), "batch")
+    tensors, spec = graph.tensors(), plan.input_spec
+    firsts = (tensor.shape[0] for tensor in graph.inputs if tensor.shape)
+    batch = next((axis for axis in firsts if isinstance(axis, str) and axis), "batch")
 
-    def info(name: str, tensor: TensorType) -> onnx.ValueInfoProto:
-        shape = tuple(batch if axis == "batch" else axis for axis in tensor.shape)
-        return value_info(name, TensorType(tensor.dtype, shape))
+    def declared(name: str, kind: TensorType) -> gs.Variable:
+        shape = tuple(batch if axis == "batch" else axis for axis in kind.shape)
+        return edit.declare(tensors[name], TensorType(kind.dtype, shape))
 
-    if options.runtime_thresholds:
-        proto.graph.input.extend(info(name, prepared.types[name]) for name in THRESHOLD_INPUTS)
-    old = {entry.name: entry for entry in proto.graph.output}
-    if detector.outputs:
+    if spec.image and spec.size and not spec.dynamic_size:
+        tensors[spec.image].shape[spec.size_axes] = spec.size
+    if plan.options.runtime_thresholds:
+        graph.inputs += [declared(name, prepared.types[name]) for name in THRESHOLD_INPUTS]
+    old = [tensor.name for tensor in graph.outputs]
+    if plan.plugin_settings:
         ours = ("det_indices", "is_exact")
         order = [*(name for name in old if name not in ours), *(n for n in types if n in ours)]
     else:
-        order = [*types, *_surviving_outputs(proto, detector.head, options)]
-    edit.set_outputs(proto, [info(n, types[n]) if n in types else old[n] for n in order])
+        order = [*types, *(name for name in old if name not in _used_up(plan))]
+    graph.outputs = [declared(n, types[n]) if n in types else tensors[n] for n in order]

@@ -1,10 +1,12 @@
 """The `onnx` target: the traced form, exported to standard operators."""
 
 import contextlib
+import functools
 import gc
 import logging
 import warnings
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import onnx
@@ -13,16 +15,39 @@ import torch.fx.config
 
 from nmsfuse.exporters.signature import IS_EXACT, OUTPUTS
 from nmsfuse.exporters.traced import TracedNMS
-from nmsfuse.graph import edit
+from nmsfuse.graph import edit, surgeon
+from nmsfuse.graph.builder import Builder
 from nmsfuse.spec import Layout, Recipe, TensorType
+from nmsfuse.spec.head import renamed
 
 OPSET = 18
+_WHOLE_TENSORS = ("priors", "score_threshold", "iou_threshold")
 
 
 def standard_model(
     recipe: Recipe, layout: Layout, inputs: Mapping[str, TensorType], unroll: int | None = None
 ) -> onnx.ModelProto:
-    types = [inputs[name] for name in layout.inputs]
+    """Tracing takes seconds, and does not depend on the tensors' names, so its result is kept."""
+    plain = {name: f"nms_input_{position}" for position, name in enumerate(layout.inputs)}
+    whole: dict[str, Any] = {role: plain.get(getattr(layout, role)) for role in _WHOLE_TENSORS}
+    anonymous = replace(renamed(layout, plain.__getitem__), **whole)
+    types = tuple(inputs[name] for name in layout.inputs)
+    traced = onnx.ModelProto.FromString(trace(recipe, anonymous, types, unroll))
+
+    # OpenVINO fails on a branch that reads an output of the model, which a head may also be. So
+    # the traced graph reads each input through an Identity.
+    graph, relays = surgeon.to_graph(traced), Builder("relay/")
+    for name, relayed in plain.items():
+        relays.op("Identity", name, name=relayed)
+    graph.inputs = [edit.declare(relays.tensor(name), inputs[name]) for name in layout.inputs]
+    edit.splice(graph, relays.graph, first=True)
+    return surgeon.to_proto(graph)
+
+
+@functools.lru_cache(maxsize=32)
+def trace(
+    recipe: Recipe, layout: Layout, types: tuple[TensorType, ...], unroll: int | None
+) -> bytes:
     examples = tuple(
         torch.zeros([_example(size) for size in tensor.shape], dtype=getattr(torch, tensor.dtype))
         for tensor in types
@@ -35,23 +60,13 @@ def standard_model(
         }
         for tensor in types
     )
-    model = export_module(
+    return export_module(
         TracedNMS(recipe, layout, unroll).eval(),
         examples,
         input_names=list(layout.inputs),
         output_names=[*OUTPUTS, IS_EXACT] if unroll else list(OUTPUTS),
         dynamic_shapes=(dynamic,),
-    )
-    _relay_inputs(model)
-    return model
-
-
-def _relay_inputs(model: onnx.ModelProto) -> None:
-    """OpenVINO fails on a branch that reads an output of the model, which a head may also be."""
-    relayed = {info.name: f"{info.name}_relayed" for info in model.graph.input}
-    edit.redirect(model, relayed)
-    for name, relay in relayed.items():
-        model.graph.node.insert(0, onnx.helper.make_node("Identity", [name], [relay]))
+    ).SerializeToString()
 
 
 def _example(size: int | str) -> int:

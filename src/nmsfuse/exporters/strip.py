@@ -1,160 +1,108 @@
-"""Takes an NMS that a model has already out of it: one of ours, or a TensorRT plugin of old."""
+"""Strips a model down to its detector: takes out an existing NMS, of ours or a TensorRT plugin, and
+the Q/DQ pairs that give boxes and scores one scale."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import onnx
+import onnx_graphsurgeon as gs
 
 from nmsfuse.errors import InputError
-from nmsfuse.exporters.post_nms import Content, Output
-from nmsfuse.exporters.pre_nms import Frame
-from nmsfuse.graph import edit
+from nmsfuse.exporters.fused import decoder_of, read_record, write_record
+from nmsfuse.graph import edit, query, surgeon
 from nmsfuse.graph.model import Model
-from nmsfuse.graph.tensors import outputs_of, value_info
-from nmsfuse.heads.probe import probe
-from nmsfuse.runtime import record as records
-from nmsfuse.spec import Field, Layout, Level, Settings
-from nmsfuse.spec.head import Head, Preprocess
-from nmsfuse.spec.node import DOMAIN
-
-_PLUGINS = ("EfficientNMS_TRT", "BatchedNMS_TRT", "BatchedNMSDynamic_TRT", "TRTBatchedNMS")
+from nmsfuse.graph.opset import opset_of, with_opset
+from nmsfuse.graph.quantisation import shared_scales
+from nmsfuse.graph.tensors import inputs_of, outputs_of
+from nmsfuse.heads import plugins
+from nmsfuse.spec.record import Record
 
 
 @dataclass(frozen=True)
-class Previous:
-    head: Head
-    note: str
-    defaults: Settings | None = None
-    outputs: tuple[Output, ...] = ()  # set where the new NMS has to keep them
-    class_names: tuple[str, ...] = ()
+class Stripped:
+    """Where a plugin was replaced, now or before, nothing makes the plugin's outputs."""
+
+    model: Model
+    record: Record | None = None  # of the NMS from nmsfuse that it had
+    plugin: plugins.PluginNode | None = None
+    notes: tuple[str, ...] = ()
 
 
-def remove_own(model: Model, record: records.Record) -> Previous:
-    proto, original = model.proto, record.original
-    graph = proto.graph
-    edit.keep_only(graph.node, lambda node: not node.name.startswith(record.prefix))
-    edit.keep_only(graph.initializer, lambda tensor: not tensor.name.startswith(record.prefix))
-    thresholds = (record.layout.score_threshold, record.layout.iou_threshold)
-    edit.keep_only(graph.input, lambda info: info.name not in thresholds)
-    edit.keep_only(proto.opset_import, lambda entry: entry.domain != DOMAIN)
-    records.set_metadata(proto, records.KEY, None)
-    records.set_metadata(proto, "end2end", original.end2end)
-    if original.decoder:
-        decoder, present = records.unpack(original.decoder), edit.tensor_names(proto)
-        edit.raise_opset(decoder, edit.opset_of(proto))
-        edit.keep_only(decoder.graph.node, lambda node: present.isdisjoint(node.output))
-        edit.keep_only(decoder.graph.initializer, lambda tensor: tensor.name not in present)
-        edit.splice(proto, decoder)
-    previous = Previous(
-        original.head,
-        "the NMS that nmsfuse attached before is replaced",
-        class_names=record.class_names,
-    )
-    if original.outputs:
-        edit.set_outputs(proto, [value_info(*output) for output in original.outputs.items()])
-        return previous
-    # The first attachment took over another plugin's settings and outputs, and so does this one.
-    return replace(previous, outputs=record.outputs, defaults=original.settings)
-
-
-def find_plugin(proto: onnx.ModelProto) -> onnx.NodeProto | None:
-    nodes = [node for node in proto.graph.node if node.op_type in _PLUGINS]
+def strip(model: Model) -> Stripped:
+    if record := read_record(model):
+        note = "the NMS that nmsfuse attached before is replaced"
+        return Stripped(_without_own(model, record), record, notes=(note,))
+    nodes = [node for node in model.proto.graph.node if node.op_type in plugins.KINDS]
     if len(nodes) > 1:
         raise InputError(f"the model has {len(nodes)} NMS plugins: only one can be replaced")
-    return nodes[0] if nodes else None
+    if nodes:
+        return _without_plugin(model, nodes[0])
+    if pairs := shared_scales(model.proto):
+        note = f"bypassed {len(pairs)} Q/DQ pairs that gave boxes and scores one scale"
+        return Stripped(_bypassed(model, pairs), notes=(note,))
+    return Stripped(model)
 
 
-def remove_plugin(model: Model, frame: Frame, node: onnx.NodeProto) -> Previous:
-    proto, kind = model.proto, node.op_type
-    given = {entry.name: onnx.helper.get_attribute_value(entry) for entry in node.attribute}
-    inputs, names = list(node.input), list(node.output)
-    edit.keep_only(proto.graph.node, lambda other: other.op_type != kind)
-    domains = {other.domain for other in edit.all_nodes(proto)} | {"", "ai.onnx"}
-    edit.keep_only(proto.opset_import, lambda entry: entry.domain in domains)
-
-    tensors = probe(model, frame, inputs, Preprocess())
-    if len(inputs) < 2 or tensors[inputs[1]].ndim != 3 or tensors[inputs[0]].shape[-1] != 4:
-        raise InputError(f"{kind} must have boxes [B,N,4] or [B,N,C,4], and scores [B,N,C]")
-    boxes, scores = tensors[inputs[0]], tensors[inputs[1]]
-    classes = scores.shape[2]
-    layout = Layout(
-        (Level(Field(inputs[1]), Field(inputs[0])),),
-        classes,
-        coding="center" if given.get("box_coding") else "corners",
-        per_class_boxes=boxes.ndim == 4 and boxes.shape[2] > 1,
-        logits=bool(given.get("score_activation")),
-    )
-    head = Head(kind, layout)
-    if len(inputs) > 2:
-        head = _with_anchors(proto, head, inputs[2], tensors[inputs[2]])
-    outputs = _outputs(proto, kind, names, given, scores.dtype.name)
-    edit.keep_only(proto.graph.value_info, lambda info: info.name not in names)
-    return Previous(head, f"the {kind} node is replaced", _settings(kind, given, classes), outputs)
-
-
-def _settings(kind: str, given: dict[str, Any], classes: int) -> Settings:
-    def value(*names: str) -> Any:
-        found = [given[name] for name in names if name in given]
-        if not found:
-            raise InputError(f"{kind} lacks its attribute {names[0]}: export the model again")
-        # Attributes are float32, whose 0.45 would print as 0.449999988.
-        return float(f"{found[0]:.7g}") if isinstance(found[0], float) else found[0]
-
-    keys = ("background_class", "backgroundLabelId", "background_label_id")
-    background = next((given[key] for key in keys if key in given), -1)
-    background = background[0] if isinstance(background, list) else background
-    return Settings(
-        score=max(value("score_threshold", "scoreThreshold"), 0),
-        iou=value("iou_threshold", "iouThreshold"),
-        max_det=value("max_output_boxes", "keepTopK", "keep_topk"),
-        multi_label=True,
-        agnostic=bool(given.get("class_agnostic")),
-        plus_one=not given.get("isNormalized", True),
-        classes=[c for c in range(classes) if c != background] if background >= 0 else None,
-    )
+def _without_own(model: Model, record: Record) -> Model:
+    """By what depends on what, since an optimiser may have renamed the nodes."""
+    graph, original = model.graph(), record.original
+    decoder, needed = decoder_of(record), {*original.head.tensors, *original.outputs}
+    if decoder:
+        needed = needed - set(outputs_of(decoder.proto)) | set(inputs_of(decoder.proto))
+    tensors = graph.tensors()
+    if lost := needed - set(tensors):
+        raise InputError(
+            f"{model.name} was edited, and has lost the detector's tensor {min(lost)!r}: "
+            "use the file that it was made from"
+        )
+    for output in record.outputs:
+        if output.name in tensors:
+            edit.detach(tensors[output.name])
+    edit.prune(graph, keep=needed)
+    edit.hold(graph, (tensors[name] for name in needed))
+    graph.inputs = [t for t in graph.inputs if t.name not in record.threshold_inputs]
+    if decoder:
+        piece = surgeon.to_graph(with_opset(decoder.proto, opset_of(model.proto)))
+        present = graph.tensors()
+        piece.nodes = [node for node in piece.nodes if node.outputs[0].name not in present]
+        edit.splice(graph, piece)
+    if original.outputs:
+        tensors = graph.tensors()
+        graph.outputs = [edit.declare(tensors[n], kind) for n, kind in original.outputs.items()]
+    edit.drop_unused_domains(graph, keep=[function.domain for function in model.proto.functions])
+    stripped = model.with_graph(graph)
+    write_record(stripped, None)
+    stripped.set_metadata("end2end", original.end2end)
+    return stripped
 
 
-def _with_anchors(proto: onnx.ModelProto, head: Head, anchors: str, values: Any) -> Head:
-    if head.layout.coding == "center":
-        if (values != values[:1]).any():
-            raise InputError("the plugin's anchors differ between images: decode before the NMS")
-        return replace(head, layout=replace(head.layout, coding="exponent"), anchors=Field(anchors))
-    if head.layout.per_class_boxes:
-        raise InputError("corner deltas for each class are not supported: decode before the NMS")
-    [level], moved = head.layout.levels, edit.unused_name(proto, "decoded_boxes")
-    proto.graph.node.append(onnx.helper.make_node("Add", [level.boxes.tensor, anchors], [moved]))
-    return replace(head, layout=replace(head.layout, levels=(replace(level, boxes=Field(moved)),)))
+def _without_plugin(model: Model, proto: onnx.NodeProto) -> Stripped:
+    graph = model.graph()
+    [node] = (node for node in graph.nodes if node.op == proto.op_type)
+    inputs = list(node.inputs)
+    # Each result needs a name, even one that the model does not use.
+    unnamed = query.unused_name(model.proto, "nms_result_")
+    outputs = [name or f"{unnamed}{position}" for position, name in enumerate(proto.output)]
+    typed = {info.name for info in model.proto.graph.output if info.type.tensor_type.elem_type}
+    declared = {n: t for n, t in outputs_of(model.proto).items() if n in typed and n in outputs}
+    attributes, position = dict(node.attrs), graph.nodes.index(node)
+    node.inputs, node.outputs = [], []
+    del graph.nodes[position]
+    edit.hold(graph, inputs)
+    if len(inputs) > 2 and not attributes.get("box_coding"):
+        # Corner deltas are simply added to their anchors, which is then the detector's business.
+        corners = gs.Variable(query.unused_name(model.proto, "decoded_boxes"))
+        graph.nodes.insert(position, gs.Node("Add", inputs=inputs[::2], outputs=[corners]))
+        inputs = [corners, inputs[1]]
+    edit.drop_unused_domains(graph, keep=[function.domain for function in model.proto.functions])
+    names = tuple(tensor.name for tensor in inputs)
+    plugin = plugins.PluginNode(node.op, attributes, names, tuple(outputs), declared)
+    return Stripped(model.with_graph(graph), None, plugin, (f"the {node.op} node is replaced",))
 
 
-def _outputs(
-    proto: onnx.ModelProto, kind: str, names: list[str], given: dict[str, Any], floats: str
-) -> tuple[Output, ...]:
-    declared = {i.name for i in proto.graph.output if i.type.tensor_type.elem_type}
-    types = {name: tensor for name, tensor in outputs_of(proto).items() if name in declared}
-    count: Content = (
-        "flat_count" if names[0] in types and len(types[names[0]].shape) == 1 else "count"
-    )
-    plan: list[tuple[Content, str]]
-    if kind == "EfficientNMS_TRT":
-        plan = [(count, "int32"), ("boxes", floats), ("scores", floats), ("classes", "int32")]
-    elif kind == "TRTBatchedNMS":
-        plan = [
-            ("boxes_and_scores", floats),
-            ("classes_or_minus_one", "int32"),
-            ("indices", "int32"),
-        ]
-    else:
-        boxes: Content = "unit_boxes" if given.get("clipBoxes", True) else "boxes"
-        plan = [
-            (count, "int32"),
-            (boxes, floats),
-            ("scores", floats),
-            ("classes_or_minus_one", floats),
-        ]
-    if len(names) > len(plan):
-        raise InputError(f"{kind} has {len(names)} outputs, and should have {len(plan)}")
-    return tuple(
-        Output(name, content, types[name].dtype if name in types else dtype)
-        for name, (content, dtype) in zip(names, plan, strict=False)
-        if name
-    )
+def _bypassed(model: Model, pairs: dict[str, str]) -> Model:
+    graph = model.graph()
+    tensors = graph.tensors()
+    for result, source in pairs.items():
+        [node] = tensors[result].inputs
+        node.op, node.domain, node.attrs, node.inputs = "Identity", None, {}, [tensors[source]]
+    return model.with_graph(graph)

@@ -1,16 +1,19 @@
 """A model and where it came from: loading and saving, with weights that may lie beside it."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx
+import onnx_graphsurgeon as gs
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper as external
 
 from nmsfuse import files
 from nmsfuse.errors import InputError
-from nmsfuse.graph import edit
+from nmsfuse.graph import edit, query, surgeon
+from nmsfuse.spec import TensorType
 
 # Below this, weights are read into the model, which is then one file. Protobuf's limit is 2 GiB.
 _EMBED_BYTES = 2**30
@@ -28,20 +31,35 @@ class Model:
     def load(cls, source: "files.PathLike | onnx.ModelProto | Model") -> "Model":
         """A copy that may be edited. Loading runs no code and reads nothing outside the folder."""
         if isinstance(source, Model):
-            return source.with_proto(edit.copy_of(source.proto))
+            files.note_inputs(source.sources)
+            return source.with_proto(copy.deepcopy(source.proto))
         if isinstance(source, onnx.ModelProto):
             if any(_external_tensors(source)):
                 raise InputError("this model's weights are in other files: pass its path")
-            return cls(edit.copy_of(source))
+            return cls(copy.deepcopy(source))
         path = Path(source)
         proto = _parse(path)
         tensors = list(_external_tensors(proto))
         weights = dict.fromkeys(_weights_file(tensor, path) for tensor in tensors)
+        files.note_inputs([path, *weights])
         embeds_all = sum(file.stat().st_size for file in weights) < _EMBED_BYTES
         for tensor in tensors:
             if embeds_all or 0 < (external.ExternalDataInfo(tensor).length or 0) < _SMALL_BYTES:
                 _embed(tensor, path)
         return cls(proto, (path, *weights))
+
+    @property
+    def name(self) -> str:
+        return str(self.sources[0]) if self.sources else "this model"
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        return {entry.key: entry.value for entry in self.proto.metadata_props}
+
+    def set_metadata(self, key: str, value: str | None) -> None:
+        """None removes the entry."""
+        entries = self.metadata | {key: value}
+        onnx.helper.set_model_props(self.proto, {k: v for k, v in entries.items() if v is not None})
 
     @property
     def weights_folder(self) -> Path | None:
@@ -51,16 +69,31 @@ class Model:
     def with_proto(self, proto: onnx.ModelProto) -> "Model":
         return replace(self, proto=proto)
 
+    def graph(self) -> gs.Graph:
+        """A graph to edit, which `with_graph` turns into a new model."""
+        return surgeon.to_graph(self.proto)
+
+    def with_graph(self, graph: gs.Graph) -> "Model":
+        return self.with_proto(surgeon.to_proto(graph, like=self.proto))
+
+    def section(
+        self, outputs: Iterable[str], inputs: Mapping[str, TensorType] | None = None
+    ) -> "Model":
+        """The part that computes these tensors, wherever they lie, from `inputs` on."""
+        graph = self.graph()
+        edit.cut(graph, inputs or {}, outputs)
+        return self.with_graph(graph)
+
+    @files.protecting_inputs
     def save(self, path: files.PathLike) -> None:
         """Whole or not at all. Large weights go to PATH.data."""
         path = Path(path)
-        files.refuse_overwrite(path, *self.sources)
+        files.note_inputs(self.sources)
         if self.weights_folder is None:
-            return files.write(path, self.proto.SerializeToString())
+            return files.write(path, self.proto.SerializeToString(), "a model")
         data_path = path.with_name(path.name + ".data")
-        files.refuse_overwrite(data_path, *self.sources)
-        proto = edit.copy_of(self.proto)
-        with files.replacing(path) as model_file, files.replacing(data_path) as data:
+        proto = copy.deepcopy(self.proto)
+        with files.replacing(path, "a model") as model_file, files.replacing(data_path) as data:
             for tensor in _external_tensors(proto):
                 loaded = onnx.TensorProto()
                 loaded.CopyFrom(tensor)
@@ -89,8 +122,8 @@ def _parse(path: Path) -> onnx.ModelProto:
 
 
 def _external_tensors(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    tensors = [tensor for graph in edit.all_graphs(proto.graph) for tensor in graph.initializer]
-    for node in edit.all_nodes(proto):
+    tensors = [tensor for graph in query.all_graphs(proto.graph) for tensor in graph.initializer]
+    for node in query.all_nodes(proto):
         tensors += [tensor for entry in node.attribute for tensor in (entry.t, *entry.tensors)]
     return filter(external.uses_external_data, tensors)
 

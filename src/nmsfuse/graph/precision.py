@@ -1,12 +1,16 @@
-"""Lowers a model's learned layers to float16, for builders that no longer do so themselves."""
+"""A model's number types, and lowering its learned layers to float16."""
 
 from collections.abc import Callable
 
+import numpy as np
 import onnx
-from onnx import TensorProto, helper
+import onnx_graphsurgeon as gs
+from onnx import TensorProto
 
+from nmsfuse.choices import Precision
 from nmsfuse.errors import InputError
 from nmsfuse.graph import edit
+from nmsfuse.graph.model import Model
 from nmsfuse.graph.tail import LEARNED
 
 # These follow a float16 input into float16, so that a backbone has no casts inside it.
@@ -19,44 +23,60 @@ _FOLLOWERS = (
 _ONLY_FIRST_INPUT = ("Reshape", "Resize", "Slice", "Split")
 
 
-def lower_to_half(model: onnx.ModelProto, spares: Callable[[onnx.NodeProto], bool]) -> None:
-    """Inputs, outputs, the spared nodes and all after the last learned layer stay float32."""
-    graph = model.graph
-    if any(node.op_type == "QuantizeLinear" for node in graph.node):
-        raise InputError("the model is quantised, which settles its types: leave half out")
-    if any(tensor.data_type == TensorProto.FLOAT16 for tensor in graph.initializer):
-        return
-    feeds_learned: set[str] = set()
-    for node in reversed(graph.node):
-        if not spares(node) and (node.op_type in LEARNED or feeds_learned & set(node.output)):
-            feeds_learned |= set(node.input)
+def precision_of(model: onnx.ModelProto) -> Precision:
+    """The coarsest type that the model computes in."""
+    if any(node.op_type.endswith("QuantizeLinear") for node in model.graph.node):
+        return "int8"
+    types = {tensor.data_type for tensor in model.graph.initializer}
+    types |= {
+        entry.i for node in model.graph.node for entry in node.attribute if entry.name == "to"
+    }
+    return "float16" if TensorProto.FLOAT16 in types else "float32"
 
-    halves: dict[str, str] = {}
+
+def in_half(model: Model, skips: Callable[[gs.Node], bool]) -> Model:
+    """For builders that no longer lower a model themselves. Inputs, outputs, the skipped nodes and
+    all after the last learned layer stay float32."""
+    if precision_of(model.proto) == "int8":
+        raise InputError("the model is quantised, which settles its types: leave half out")
+    if any(tensor.data_type == TensorProto.FLOAT16 for tensor in model.proto.graph.initializer):
+        return model
+    graph = model.graph()
+    feeds_learned: set[str] = set()
+    for node in reversed(graph.nodes):
+        if not skips(node) and (node.op in LEARNED or _any_in(node.outputs, feeds_learned)):
+            feeds_learned |= {tensor.name for tensor in node.inputs}
+
+    halves: dict[str, gs.Variable] = {}
     made_in_half: set[str] = set()
-    casts = []
-    for node in graph.node:
-        follows = node.op_type in _FOLLOWERS and not made_in_half.isdisjoint(node.input)
-        if spares(node) or not (
-            node.op_type in LEARNED or (follows and feeds_learned & set(node.output))
-        ):
+    nodes, graph.nodes = graph.nodes, []
+
+    def half_of(tensor: gs.Tensor) -> gs.Variable:
+        return halves.setdefault(tensor.name, gs.Variable(f"{tensor.name}/float16", np.float16))
+
+    def cast(source: gs.Tensor, result: gs.Tensor, to: int) -> None:
+        graph.nodes.append(gs.Node("Cast", attrs={"to": to}, inputs=[source], outputs=[result]))
+
+    for node in nodes:
+        follows = node.op in _FOLLOWERS and _any_in(node.inputs, made_in_half)
+        is_lowered = node.op in LEARNED or (follows and _any_in(node.outputs, feeds_learned))
+        if skips(node) or not is_lowered:
+            graph.nodes.append(node)
             continue
-        for position, name in enumerate(node.input):
-            is_size = position and (
-                node.op_type in _ONLY_FIRST_INPUT or (node.op_type == "Pad" and position != 2)
-            )
-            if name and not is_size:
-                if name not in halves:
-                    halves[name] = f"{name}/float16"
-                    casts.append(
-                        helper.make_node("Cast", [name], [halves[name]], to=TensorProto.FLOAT16)
-                    )
-                node.input[position] = halves[name]
-        for position, name in enumerate(
-            node.output if node.op_type == "Split" else node.output[:1]
-        ):
-            node.output[position] = halves[name] = f"{name}/float16"
-            made_in_half.add(name)
-            casts.append(helper.make_node("Cast", [halves[name]], [name], to=TensorProto.FLOAT))
-    graph.node.extend(casts)
-    edit.prune(model)
-    edit.sort_nodes(model)
+        for position, tensor in enumerate(node.inputs):
+            is_size = node.op in _ONLY_FIRST_INPUT or (node.op == "Pad" and position != 2)
+            if tensor.name and not (position and is_size):
+                if tensor.name not in halves:
+                    cast(tensor, half_of(tensor), TensorProto.FLOAT16)
+                node.inputs[position] = half_of(tensor)
+        graph.nodes.append(node)
+        for position, tensor in enumerate(node.outputs[: None if node.op == "Split" else 1]):
+            node.outputs[position] = half_of(tensor)
+            made_in_half.add(tensor.name)
+            cast(half_of(tensor), tensor, TensorProto.FLOAT)
+    edit.prune(graph)
+    return model.with_graph(graph)
+
+
+def _any_in(tensors: list[gs.Tensor], names: set[str]) -> bool:
+    return any(tensor.name in names for tensor in tensors)

@@ -5,91 +5,52 @@ from typing import NamedTuple
 
 import onnx
 
-from nmsfuse.graph import edit
+from nmsfuse.graph import query
+from nmsfuse.graph.tensors import inputs_of
 
 LEARNED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
-_MOVES_DATA = (
-    "Concat",
-    "Reshape",
-    "Transpose",
-    "Identity",
-    "Cast",
-    "Squeeze",
-    "Unsqueeze",
-    "Flatten",
-)
-_QUANTISES = ("QuantizeLinear", "DequantizeLinear")
+MOVES_DATA = (
+    "Concat", "Reshape", "Transpose", "Identity", "Cast", "Squeeze", "Unsqueeze", "Flatten"
+)  # fmt: skip
+QUANTISES = ("QuantizeLinear", "DequantizeLinear")
 
 
 class Tail(NamedTuple):
     operators: frozenset[str]
-    taps: tuple[str, ...]  # the outputs of the learned layers
+    raw_outputs: tuple[str, ...]  # those of the learned layers
 
 
 def tail_of(model: onnx.ModelProto, outputs: Iterable[str]) -> Tail:
-    made_by = edit.producers(model)
+    made_by = query.producers(model)
     operators: set[str] = set()
-    taps: list[str] = []
+    raw_outputs: list[str] = []
     seen: set[str] = set()
-    open_names = list(outputs)
-    while open_names:
-        name = open_names.pop()
+    waiting = list(outputs)
+    while waiting:
+        name = waiting.pop()
         if name in seen or name not in made_by:
             continue
         seen.add(name)
-        source = _source(name, made_by, _QUANTISES)
-        if source and source.op_type in LEARNED and not _is_expectation(source, made_by):
-            taps.append(name)
+        source = query.source_of(name, made_by, QUANTISES)
+        if source and source.op_type in LEARNED and not _is_dfl(source, made_by):
+            raw_outputs.append(name)
         elif made_by[name].op_type != "Shape":
             operators.add(made_by[name].op_type)
-            open_names.extend(sorted(edit.reads(made_by[name])))
-    return Tail(frozenset(operators), tuple(taps))
+            waiting.extend(sorted(query.reads(made_by[name])))
+    return Tail(frozenset(operators), tuple(raw_outputs))
 
 
-def unquantise_outputs(model: onnx.ModelProto) -> int:
-    """Bypass the Q/DQ pairs around the Concat nodes that assemble the outputs, and count them.
-
-    One 8-bit scale for pixels and probabilities together rounds every score to 0.
-    """
-    made_by = edit.producers(model)
-    bypassed = 0
-
-    def visit(name: str, under_concat: bool) -> None:
-        nonlocal bypassed
-        node = made_by.get(name)
-        if node is None:
-            return
-        quantiser = made_by.get(node.input[0]) if node.op_type == "DequantizeLinear" else None
-        if quantiser is not None and quantiser.op_type == "QuantizeLinear":
-            real = quantiser.input[0]
-            source = _source(real, made_by, set(_MOVES_DATA + _QUANTISES) - {"Concat"})
-            if (
-                source
-                and (source.op_type == "Concat" or under_concat)
-                and source.op_type not in LEARNED
-            ):
-                node.CopyFrom(onnx.helper.make_node("Identity", [real], [name], node.name))
-                bypassed += 1
-                visit(real, under_concat)
-        elif node.op_type in _MOVES_DATA:
-            for operand in node.input if node.op_type == "Concat" else node.input[:1]:
-                visit(operand, under_concat or node.op_type == "Concat")
-
-    for info in model.graph.output:
-        visit(info.name, under_concat=False)
-    return bypassed
+def tail_inputs(model: onnx.ModelProto, output: str, tail: Tail) -> list[str]:
+    """What an output's tail reads from the rest: raw outputs, and tensors whose shapes it takes."""
+    made_by = query.producers(model)
+    before = query.ancestors(model, tail.raw_outputs)
+    after = query.ancestors(model, [output]) - before
+    read = set().union(*(query.reads(made_by[name]) for name in after if name in made_by))
+    computed = {name for name in made_by if made_by[name].op_type != "Constant"}
+    return sorted(read & before & (computed | set(inputs_of(model))))
 
 
-def _source(
-    name: str, made_by: dict[str, onnx.NodeProto], through: Iterable[str]
-) -> onnx.NodeProto | None:
-    node = made_by.get(name)
-    while node is not None and node.op_type in through:
-        node = made_by.get(node.input[0])
-    return node
-
-
-def _is_expectation(node: onnx.NodeProto, made_by: dict[str, onnx.NodeProto]) -> bool:
-    """YOLOv8 takes the mean of its distance bins with a fixed convolution after a softmax."""
-    source = _source(node.input[0], made_by, _MOVES_DATA + _QUANTISES)
+def _is_dfl(node: onnx.NodeProto, made_by: dict[str, onnx.NodeProto]) -> bool:
+    """YOLOv8 takes the mean of each DFL distribution with a fixed convolution after a softmax."""
+    source = query.source_of(node.input[0], made_by, MOVES_DATA + QUANTISES)
     return source is not None and source.op_type == "Softmax"

@@ -1,15 +1,8 @@
-"""Tensor types, to and from ONNX's."""
+"""The types of a model's inputs and outputs."""
 
-import numpy as np
 import onnx
 
-from nmsfuse.arrays import Array
 from nmsfuse.spec import TensorType
-
-
-def value_info(name: str, tensor: TensorType) -> onnx.ValueInfoProto:
-    element = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(tensor.dtype))
-    return onnx.helper.make_tensor_value_info(name, element, tensor.shape)
 
 
 def type_of(info: onnx.ValueInfoProto) -> TensorType:
@@ -23,10 +16,6 @@ def type_of(info: onnx.ValueInfoProto) -> TensorType:
     return TensorType(dtype.name, shape)
 
 
-def type_like(array: Array) -> TensorType:
-    return TensorType(array.dtype.name, array.shape)
-
-
 def inputs_of(model: onnx.ModelProto) -> dict[str, TensorType]:
     """What has to be fed. Old models also list their weights as inputs."""
     weights = {tensor.name for tensor in model.graph.initializer}
@@ -35,7 +24,3 @@ def inputs_of(model: onnx.ModelProto) -> dict[str, TensorType]:
 
 def outputs_of(model: onnx.ModelProto) -> dict[str, TensorType]:
     return {info.name: type_of(info) for info in model.graph.output}
-
-
-def describe(tensor: TensorType) -> str:
-    return f"{tensor.dtype} [{','.join(map(str, tensor.shape))}]"

@@ -3,6 +3,7 @@
 import functools
 import sys
 from collections.abc import Mapping
+from dataclasses import replace
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import pydantic
 from nmsfuse import files
 from nmsfuse.errors import InputError
 from nmsfuse.heads.description import Description
+from nmsfuse.spec.head import Head
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -56,15 +58,23 @@ def find(head: files.PathLike) -> tuple[str, Description]:
 def changed(base: Description, changes: Mapping[str, Any], origin: str) -> Description:
     """`base` with other values. Keys of `preprocess` that are left out stay as they are."""
     values = base.model_dump()
-    image = changes.get("preprocess", {})
-    image = values["preprocess"] | image if isinstance(image, dict) else image
+    preprocess = changes.get("preprocess", {})
+    if isinstance(preprocess, dict):
+        preprocess = values["preprocess"] | preprocess
     try:
-        return Description.model_validate({**values, **changes, "preprocess": image})
+        return Description.model_validate({**values, **changes, "preprocess": preprocess})
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         key = ".".join(str(part) for part in first["loc"][:2])
         problem = "unknown key" if first["type"] == "extra_forbidden" else first["msg"]
         raise InputError(f"{origin}: {key}: {problem}; docs/heads.md lists the keys") from error
+
+
+def with_preprocess(head: Head, changes: Mapping[str, Any]) -> Head:
+    described = changed(
+        Description(), {"preprocess": vars(head.preprocess) | dict(changes)}, "head"
+    )
+    return replace(head, preprocess=described.preprocess.resolved())
 
 
 def _described(table: dict[str, Any], known: Mapping[str, Description], origin: str) -> Description:

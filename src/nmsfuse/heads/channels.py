@@ -1,59 +1,56 @@
 """Finds which channels of which outputs hold what, by a description."""
 
 import itertools
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from nmsfuse.arrays import Array, Arrays
-from nmsfuse.heads.description import Description, Source
-from nmsfuse.heads.evidence import Evidence, MisfitError, integer_pair
-from nmsfuse.spec import Field
-from nmsfuse.spec.head import Task
+from nmsfuse.errors import MisfitError
+from nmsfuse.heads.description import Description, Source, listed
+from nmsfuse.heads.evidence import Evidence, integer_pair
+from nmsfuse.spec import Field, Layout, Level
+from nmsfuse.spec.head import Head, Keypoints, Masks, Task
 
-Fields = tuple[Field, ...]
-
-
-@dataclass(frozen=True)
-class Channels:
-    """One field for each level."""
-
-    boxes: Fields
-    scores: Fields
-    score_count: int
-    bins: int = 1
-    per_class_boxes: bool = False
-    objectness: Fields = ()
-    labels: Fields = ()
-    angles: Fields = ()
-    keypoints: Fields = ()
-    keypoint_shape: tuple[int, int] = (0, 0)
-    coefficients: Fields = ()
-    prototypes: str | None = None
+Fields = tuple[Field, ...]  # one for each level
 
 
-def find_channels(description: Description, evidence: Evidence, others: Arrays) -> Channels:
-    """`others` holds the inner tensors that the description names."""
+def find_channels(description: Description, evidence: Evidence) -> Head:
+    """A head that has its fields, with each score channel a class, and no coding yet."""
     if description.scores or description.boxes:
-        return _as_named(description, evidence.outputs, others)
+        return _as_named(description, evidence.outputs, evidence.tensors)
     if description.stack:
         return _stacked(description, evidence)
-    return _separate(description, evidence)
+    return Head("", _separate(description, evidence))
 
 
-def named_tensors(description: Description) -> list[str]:
-    sources = [value.tensor for _, value in description if isinstance(value, Source)]
-    listed = [item for s in [*sources, description.prototypes] for item in _listed(s)]
-    return [item for item in listed if isinstance(item, str)]
+def _levels(scores: Fields, boxes: Fields, objectness: Fields) -> tuple[Level, ...]:
+    if len(boxes) != len(scores) or len(objectness) not in (0, len(scores)):
+        raise MisfitError("boxes, scores and objectness must list the same levels")
+    return tuple(map(Level, scores, boxes, objectness or [None] * len(scores)))
 
 
-def _listed(value: int | str | list[int | str] | None) -> list[int | str]:
-    return [] if value is None else value if isinstance(value, list) else [value]
+def _head(
+    layout: Layout, labels: Fields, angles: Fields, points: Keypoints, masks: Masks | None
+) -> Head:
+    if len(labels) > 1:
+        raise MisfitError("labels must lie in one tensor")
+    one_angle = angles[0] if len(angles) == 1 else None
+    return Head(
+        "",
+        replace(layout, labels=labels[0] if labels else None, angles=one_angle),
+        geometry="rotated" if angles else "box",
+        level_angles=() if one_angle else angles,
+        keypoints=points if points.fields else None,
+        masks=masks,
+    )
 
 
-def _as_named(description: Description, outputs: Arrays, others: Arrays) -> Channels:
-    known = outputs | others
+def _masks(coefficients: Fields, prototypes: str, tensors: Arrays) -> Masks:
+    return Masks(coefficients, tensors[prototypes].shape[1], Field(prototypes, channels_first=True))
 
+
+def _as_named(description: Description, outputs: Arrays, known: Arrays) -> Head:
     def name_of(tensor: int | str) -> str:
         name = dict(enumerate(outputs)).get(tensor) if isinstance(tensor, int) else tensor
         if name is None or name not in known:
@@ -64,7 +61,7 @@ def _as_named(description: Description, outputs: Arrays, others: Arrays) -> Chan
         if source is None:
             return ()
         return tuple(
-            Field(name_of(t), source.channels_first, source.start) for t in _listed(source.tensor)
+            Field(name_of(t), source.channels_first, source.start) for t in listed(source.tensor)
         )
 
     boxes, scores = fields(description.boxes), fields(description.scores)
@@ -76,23 +73,22 @@ def _as_named(description: Description, outputs: Arrays, others: Arrays) -> Chan
         raise MisfitError("mask_coefficients and prototypes go together")
     left = scores[0].channels(known[scores[0].tensor].shape) - scores[0].start
     declared = description.classes and description.classes + bool(description.background)
-    return Channels(
-        boxes,
-        scores,
-        score_count=1 if description.labels else declared or left,
+    layout = Layout(
+        _levels(scores, boxes, fields(description.objectness)),
+        classes=1 if description.labels else declared or left,
         bins=description.bins or 1,
         per_class_boxes=description.per_class_boxes,
-        objectness=fields(description.objectness),
-        labels=fields(description.labels),
-        angles=fields(description.angles),
-        keypoints=fields(description.keypoints),
-        keypoint_shape=description.keypoint_shape or (0, 0),
-        coefficients=fields(description.mask_coefficients),
-        prototypes=None if description.prototypes is None else name_of(description.prototypes),
     )
+    masks = None
+    if description.prototypes is not None:
+        masks = _masks(
+            fields(description.mask_coefficients), name_of(description.prototypes), known
+        )
+    points = Keypoints(fields(description.keypoints), *(description.keypoint_shape or (0, 0)))
+    return _head(layout, fields(description.labels), fields(description.angles), points, masks)
 
 
-def _stacked(description: Description, evidence: Evidence) -> Channels:
+def _stacked(description: Description, evidence: Evidence) -> Head:
     """One output, or one for each level, holds every part. The task's extras come last."""
     stack, first = description.stack or [], description.channels_first
     ranks = ((4,) if first else (5,)) if description.per_level else (3,)
@@ -130,19 +126,12 @@ def _stacked(description: Description, evidence: Evidence) -> Channels:
     def fields(part: str) -> Fields:
         return tuple(Field(name, first, starts[part]) for name in names if part in starts)
 
-    return Channels(
-        fields("boxes"),
-        fields("scores"),
-        widths["scores"],
-        bins,
-        objectness=fields("objectness"),
-        labels=fields("label"),
-        angles=fields("obb"),
-        keypoints=fields("pose"),
-        keypoint_shape=shape,
-        coefficients=fields("segment"),
-        prototypes=prototypes if task == "segment" else None,
-    )
+    levels = _levels(fields("scores"), fields("boxes"), fields("objectness"))
+    masks = None
+    if task == "segment":
+        masks = _masks(fields("segment"), str(prototypes), evidence.outputs)
+    layout, points = Layout(levels, widths["scores"], bins=bins), Keypoints(fields("pose"), *shape)
+    return _head(layout, fields("label"), fields("obb"), points, masks)
 
 
 def _floats(evidence: Evidence) -> Arrays:
@@ -187,45 +176,41 @@ def _keypoint_shape(description: Description, evidence: Evidence, rest: Array) -
     raise MisfitError("some channels are neither probabilities nor keypoints")
 
 
-def _separate(description: Description, evidence: Evidence) -> Channels:
+def _separate(description: Description, evidence: Evidence) -> Layout:
     """Boxes and scores are outputs of their own, paired by their number of anchors."""
     outputs = {name: a for name, a in _floats(evidence).items() if a.ndim in (3, 4)}
     has_bins = description.coding == "distance"
-    readings = [
-        reading
+    pairings = [
+        pairing
         for boxes, scores in itertools.permutations(outputs, 2)
-        for reading in _pairings(boxes, scores, outputs, has_bins)
+        for pairing in _pairings(boxes, scores, outputs, has_bins)
     ]
     if description.activation == "none":
         # Only this tells 4 classes from a box, or 32 from its bins.
         are_scores = {n for n, a in outputs.items() if _is_probability(a.reshape(1, -1))[0]}
-        readings = [r for r in readings if r.scores[0].tensor in are_scores] or readings
+        pairings = [r for r in pairings if r.levels[0].scores.tensor in are_scores] or pairings
     elif description.coding == "center":
         are_boxes = {n for n, a in outputs.items() if a.min(initial=0) >= 0}
-        readings = [r for r in readings if r.boxes[0].tensor in are_boxes] or readings
+        pairings = [r for r in pairings if r.levels[0].boxes.tensor in are_boxes] or pairings
 
-    def anchors(reading: Channels) -> int:
-        return reading.scores[0].anchors(outputs[reading.scores[0].tensor].shape)
+    def anchors(pairing: Layout) -> int:
+        return pairing.levels[0].scores.anchors(outputs[pairing.levels[0].scores.tensor].shape)
 
     if description.per_level:
         # Two levels' scores also pair up, along their classes.
-        readings = [r for r in readings if not r.scores[0].channels_first]
-    sizes = [anchors(reading) for reading in readings]
-    if not readings or (description.per_level and len(readings) < 2):
+        pairings = [r for r in pairings if not r.levels[0].scores.channels_first]
+    sizes = [anchors(pairing) for pairing in pairings]
+    if not pairings or (description.per_level and len(pairings) < 2):
         raise MisfitError("it needs boxes and scores as separate outputs with the same anchors")
-    if len(set(sizes)) < len(sizes) or (len(readings) > 1 and not description.per_level):
+    if len(set(sizes)) < len(sizes) or (len(pairings) > 1 and not description.per_level):
         raise MisfitError("the outputs pair up as boxes and scores in more than one way")
-    readings.sort(key=anchors, reverse=True)
-    if len({(reading.score_count, reading.bins) for reading in readings}) > 1:
+    pairings.sort(key=anchors, reverse=True)
+    if len({(pairing.classes, pairing.bins) for pairing in pairings}) > 1:
         raise MisfitError("the levels differ in their channels")
-    return replace(
-        readings[0],
-        boxes=tuple(reading.boxes[0] for reading in readings),
-        scores=tuple(reading.scores[0] for reading in readings),
-    )
+    return replace(pairings[0], levels=tuple(pairing.levels[0] for pairing in pairings))
 
 
-def _pairings(boxes: str, scores: str, outputs: Arrays, has_bins: bool) -> list[Channels]:
+def _pairings(boxes: str, scores: str, outputs: Arrays, has_bins: bool) -> list[Layout]:
     box_shape, score_shape = outputs[boxes].shape, outputs[scores].shape
     bins, rest = divmod(box_shape[-1], 4)
     if len(score_shape) != 3 or rest or not (bins == 1 or (has_bins and bins)):
@@ -233,7 +218,12 @@ def _pairings(boxes: str, scores: str, outputs: Arrays, has_bins: bool) -> list[
     sets = box_shape[2] if len(box_shape) == 4 else 1
     fields = [Field(scores, first) for first in (False, True)]
     return [
-        Channels((Field(boxes),), (field,), field.channels(score_shape), bins, sets > 1)
+        Layout(
+            (Level(field, Field(boxes)),),
+            field.channels(score_shape),
+            bins=bins,
+            per_class_boxes=sets > 1,
+        )
         for field in fields
         if field.anchors(score_shape) == box_shape[1] and sets in (1, field.channels(score_shape))
     ]

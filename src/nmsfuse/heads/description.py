@@ -1,11 +1,13 @@
 """How a head is described: by the built-in families, and in a user's TOML file."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
 
 from nmsfuse.spec import Coding, limits
-from nmsfuse.spec.head import Color, Fit, Preprocess, Task
+from nmsfuse.spec.head import Task
+from nmsfuse.spec.inputs import Color, Fit, Preprocess
 
 Tensors = int | str | list[int | str]
 
@@ -86,3 +88,20 @@ class Description(_Table):
     ultralytics_tasks: bool = False
     preprocess: PreprocessTable = PreprocessTable()
     signs: Signs = Signs()
+
+    @property
+    def anchors_file(self) -> Path | None:
+        return Path(self.anchors) if self.anchors and self.anchors.endswith(".npy") else None
+
+    @property
+    def named_tensors(self) -> list[str]:
+        """The tensors of the model that it gives by name."""
+        sources = [value.tensor for _, value in self if isinstance(value, Source)]
+        others = [self.prototypes, None if self.anchors_file else self.anchors]
+        return [
+            name for each in (*sources, *others) for name in listed(each) if isinstance(name, str)
+        ]
+
+
+def listed(tensors: Tensors | None) -> list[int | str]:
+    return [] if tensors is None else tensors if isinstance(tensors, list) else [tensors]

@@ -1,50 +1,74 @@
-"""What is known of a model before its head is: metadata, last nodes, and one run's outputs."""
+"""What is known of a model before its head is: metadata, last nodes, and one run's tensors."""
 
 import ast
 import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from nmsfuse.arrays import Arrays
+from nmsfuse.errors import MisfitError
+from nmsfuse.graph.model import Model
+from nmsfuse.spec.inputs import Size
 
 _STRIDES = (4, 8, 16, 32, 64, 128)
 _PYRAMIDS = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32), (8, 16, 32, 64, 128))
 
 
-class MisfitError(Exception):
-    """The outputs cannot be read in this way. The message says why."""
+class Decoding(NamedTuple):
+    """The nodes that make one output from the last convolutions' raw outputs."""
+
+    decoder: Model
+    raw_outputs: tuple[str, ...]
+    tensors: Arrays  # its inputs and its output, in a run on random raw outputs
 
 
 @dataclass(frozen=True)
 class Evidence:
-    outputs: Arrays
-    size: tuple[int, int] | None  # the height and width of the run's image, if it had one
+    outputs: Arrays  # the model's outputs that may hold the head
+    tensors: Arrays  # those, and the inner tensors that were asked for
+    size: Size | None  # of the run's image, if it had one
     metadata: Mapping[str, str] = field(default_factory=dict)
     operators: frozenset[str] = frozenset()  # between the last learned layers and the outputs
     producer: str = ""
+    feature_maps: tuple[str, ...] = ()  # the last convolutions' outputs, [B,C,H,W]
+    decodings: Mapping[str, Decoding] = field(default_factory=dict)
+
+    def map_shape(self, stride: int) -> Size:
+        """The rows and columns of the level that has this stride. Most networks round up."""
+        assert self.size
+        for name in self.feature_maps:
+            rows, columns = self.tensors[name].shape[2:]
+            if stride_of((rows, columns), self.size) == stride:
+                return rows, columns
+        return -(-self.size[0] // stride), -(-self.size[1] // stride)
+
+    def cell_count(self, strides: Sequence[int]) -> int:
+        return sum(math.prod(self.map_shape(stride)) for stride in strides) if self.size else 0
 
     def pyramid(self, anchors: int, per_cell: int = 1) -> tuple[int, ...] | None:
         """The usual strides that give this many anchors, if any do."""
-        fitting = (p for p in _PYRAMIDS if per_cell * cell_count(self.size, p) == anchors)
-        return next(fitting, None) if self.size else None
+        return next((p for p in _PYRAMIDS if per_cell * self.cell_count(p) == anchors), None)
 
     def stride(self, anchors: int, per_cell: int = 1) -> int:
-        for stride in _STRIDES if self.size else ():
-            if per_cell * cell_count(self.size, [stride]) == anchors:
+        for stride in _STRIDES:
+            if per_cell * self.cell_count([stride]) == anchors:
                 return stride
         raise MisfitError(f"no stride gives {anchors} anchors at input size {self.size}")
 
 
-def cell_count(size: tuple[int, int] | None, strides: Sequence[int]) -> int:
-    return sum(math.prod(-(-side // stride) for side in size or (0,)) for stride in strides)
+def stride_of(shape: Size, size: Size) -> int | None:
+    """The usual stride that gives a feature map this shape, whichever way the network rounds."""
+    sides = list(zip(shape, size, strict=True))
+    fitting = (s for s in _STRIDES if all(abs(cells - side / s) < 1 for cells, side in sides))
+    return next(fitting, None)
 
 
-def square_size(anchors: int) -> tuple[int, int] | None:
+def square_size(anchors: int) -> Size | None:
     """The square image whose three usual levels have this many cells."""
     side = 32 * math.isqrt(anchors // 21)
-    return (side, side) if cell_count((side, side), _PYRAMIDS[0]) == anchors else None
+    return (side, side) if side and 21 * (side // 32) ** 2 == anchors else None
 
 
 def literal(metadata: Mapping[str, str], key: str) -> Any:

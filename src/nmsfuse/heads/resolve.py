@@ -1,92 +1,86 @@
-"""From a description and a model's outputs to a head."""
+"""From a description and a probe run to a head."""
 
+import io
 import math
 from dataclasses import replace
+from pathlib import Path
 
+import numpy as np
+
+from nmsfuse import files
 from nmsfuse.arrays import Arrays
-from nmsfuse.heads.channels import Channels, find_channels
+from nmsfuse.errors import InputError, MisfitError
+from nmsfuse.heads.channels import find_channels
 from nmsfuse.heads.description import Description
-from nmsfuse.heads.evidence import Evidence, MisfitError, cell_count, class_names
+from nmsfuse.heads.evidence import Evidence, class_names
 from nmsfuse.spec import Field, Layout, Level, limits
-from nmsfuse.spec.head import Cells, Head, Keypoints, Masks
-
-# Rows that name their class do not say how many classes there are.
-UNKNOWN_CLASSES = 2**14
+from nmsfuse.spec.head import UNKNOWN_CLASSES, AnchorGrid, Head
 
 
-def read_head(name: str, description: Description, evidence: Evidence, others: Arrays) -> Head:
-    """Raises MisfitError if the shapes do not allow it. `others` has any inner tensors named."""
-    found = find_channels(description, evidence, others)
-    tensors = evidence.outputs | others
-    layout = _layout(description, found, evidence)
-    sizes = layout.level_sizes(tensors)
+def resolve(name: str, description: Description, evidence: Evidence) -> Head:
+    """Raises MisfitError if the shapes do not allow it."""
+    head = find_channels(description, evidence)
+    layout = _layout(description, head, evidence)
+    sizes = layout.level_sizes(evidence.tensors)
     if description.variances and not description.anchors:
         raise MisfitError("its deltas need anchors: give a .npy file or a tensor with --anchors")
-    keypoints = masks = None
-    if found.keypoints:
-        keypoints = Keypoints(found.keypoints, *found.keypoint_shape, description.keypoint_scale)
-    if found.prototypes:
-        count = tensors[found.prototypes].shape[1]
-        masks = Masks(found.coefficients, count, Field(found.prototypes, channels_first=True))
-    head = Head(
-        name,
-        layout,
-        geometry="rotated" if found.angles else "box",
+    file = description.anchors_file
+    head = replace(
+        head,
+        name=name,
+        layout=layout,
         preprocess=description.preprocess.resolved(),
-        cells=_cells(description, evidence, sizes),
-        anchors=Field(description.anchors) if description.anchors else None,
+        grids=_grids(description, evidence, sizes),
+        anchors=Field(description.anchors) if description.anchors and not file else None,
+        given_anchors=_read_anchors(file, sum(sizes)) if file else None,
         normalized=description.normalized,
         center_scale=description.variances[0] if description.variances else 1,
         softmax=description.activation == "softmax",
-        level_angles=found.angles if len(found.angles) > 1 else (),
-        keypoints=keypoints,
-        masks=masks,
+        keypoints=head.keypoints and replace(head.keypoints, scale=description.keypoint_scale),
         iou=description.iou,
     )
-    _check_shapes(head, tensors, sizes)
-    if found.angles and description.ultralytics_tasks:
+    _check_shapes(head, evidence.tensors, sizes)
+    if head.geometry == "rotated" and description.ultralytics_tasks:
         head = replace(head, method="fast", overlap="probiou")
     return head
 
 
-def _layout(description: Description, found: Channels, evidence: Evidence) -> Layout:
-    classes = found.score_count - bool(description.background)
-    scores, boxes, objectness = found.scores, found.boxes, found.objectness
-    if description.background == "first":
-        scores = tuple(replace(field, start=field.start + 1) for field in scores)
-        if found.per_class_boxes:
-            boxes = tuple(replace(field, start=field.start + 4) for field in boxes)
-    if classes == 1 and description.one_class_is_objectness and objectness:
-        scores, objectness = objectness, ()
-    if found.labels:
+def _layout(description: Description, found: Head, evidence: Evidence) -> Layout:
+    """The layout that was found counts every score channel as a class."""
+    layout = found.layout
+    classes = layout.classes - bool(description.background)
+
+    def without_background(level: Level) -> Level:
+        skip = description.background == "first"
+        scores = replace(level.scores, start=level.scores.start + skip)
+        boxes = replace(level.boxes, start=level.boxes.start + 4 * skip * layout.per_class_boxes)
+        if classes == 1 and description.one_class_is_objectness and level.objectness:
+            return Level(level.objectness, boxes)
+        return Level(scores, boxes, level.objectness)
+
+    levels = tuple(map(without_background, layout.levels))
+    if layout.labels:
         classes = description.classes or len(class_names(evidence.metadata)) or UNKNOWN_CLASSES
     if not 1 <= classes <= limits.MAX_CLASSES or classes != (description.classes or classes):
         raise MisfitError(f"it would have {classes} classes")
-    if (
-        len(boxes) != len(scores)
-        or len(objectness) not in (0, len(scores))
-        or len(found.labels) > 1
-    ):
-        raise MisfitError("boxes, scores and objectness must list the same levels")
-    if len(scores) > limits.MAX_LEVELS or found.bins > limits.MAX_BINS:
+    if len(levels) > limits.MAX_LEVELS or layout.bins > limits.MAX_BINS:
         raise MisfitError(f"the limits are {limits.MAX_LEVELS} levels and {limits.MAX_BINS} bins")
-    is_rotated_row = found.angles and description.coding == "corners"
-    return Layout(
-        levels=tuple(map(Level, scores, boxes, objectness or [None] * len(scores))),
+    is_rotated_row = found.geometry == "rotated" and description.coding == "corners"
+    return replace(
+        layout,
+        levels=levels,
         classes=classes,
         coding="center" if is_rotated_row else description.coding,
-        bins=found.bins,
         y_first=description.y_first,
         size_scale=description.variances[1] if description.variances else 1.0,
-        per_class_boxes=found.per_class_boxes,
         logits=description.activation == "sigmoid",
         root_score=description.root_score,
-        angles=found.angles[0] if len(found.angles) == 1 else None,
-        labels=found.labels[0] if found.labels else None,
     )
 
 
-def _cells(description: Description, evidence: Evidence, sizes: list[int]) -> tuple[Cells, ...]:
+def _grids(
+    description: Description, evidence: Evidence, sizes: list[int]
+) -> tuple[AnchorGrid, ...]:
     if description.cell_offset is None:
         return ()
     shapes = description.cell_anchors
@@ -97,7 +91,7 @@ def _cells(description: Description, evidence: Evidence, sizes: list[int]) -> tu
         strides = tuple(evidence.stride(size, per_cell) for size in sizes)
     else:
         strides = evidence.pyramid(sizes[0], per_cell) or ()
-    if per_cell * cell_count(evidence.size, strides) != sum(sizes):
+    if per_cell * evidence.cell_count(strides) != sum(sizes):
         raise MisfitError(f"{sum(sizes)} anchors fit no grid at input size {evidence.size}")
     if shapes and (len(shapes) != len(strides) or {len(level) for level in shapes} != {per_cell}):
         raise MisfitError(
@@ -105,10 +99,24 @@ def _cells(description: Description, evidence: Evidence, sizes: list[int]) -> tu
         )
     # The anchors are listed from the finest level on, whatever the order of the outputs.
     return tuple(
-        Cells(stride, description.cell_offset, size)
+        AnchorGrid(stride, description.cell_offset, size, evidence.map_shape(stride))
         for stride in strides
         for size in (shapes[sorted(strides).index(stride)] if shapes else [None])
     )
+
+
+def _read_anchors(path: Path, count: int) -> bytes:
+    try:
+        anchors = np.load(io.BytesIO(files.read_bytes(path)), allow_pickle=False).astype("<f4")
+    except (ValueError, EOFError) as error:
+        raise InputError(f"cannot read anchors from {path}: {error}") from error
+    _check_anchors(anchors.shape, count)
+    return anchors.reshape(-1, count, 4)[0].tobytes()
+
+
+def _check_anchors(shape: tuple[int, ...], count: int) -> None:
+    if shape[-2:] != (count, 4):
+        raise MisfitError(f"the anchors must be [{count},4] centres and sizes")
 
 
 def _check_shapes(head: Head, tensors: Arrays, sizes: list[int]) -> None:
@@ -141,5 +149,5 @@ def _check_shapes(head: Head, tensors: Arrays, sizes: list[int]) -> None:
             raise MisfitError("angles, keypoints and mask coefficients must list every level")
         for field, size in zip(fields, sizes, strict=False):
             check(field, size, channels)
-    if head.anchors and tensors[head.anchors.tensor].shape[-2:] != (sum(sizes), 4):
-        raise MisfitError(f"the anchors must be [{sum(sizes)},4] centres and sizes")
+    if head.anchors:
+        _check_anchors(tensors[head.anchors.tensor].shape, sum(sizes))

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from nmsfuse.arrays import Array
-from nmsfuse.runtime.detect import Found, Patch
+from nmsfuse.images.found import Found, Patch
 
 _CAPTION_HEIGHT = 32
 

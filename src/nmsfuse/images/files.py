@@ -1,32 +1,19 @@
-"""Images: finding and reading them, fitting them to a network's input, and the way back."""
+"""Finds and reads image files."""
 
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from nmsfuse.arrays import Array
 from nmsfuse.errors import InputError
-from nmsfuse.files import PathLike
-from nmsfuse.spec.head import Preprocess
+from nmsfuse.files import PathLike, note_inputs
 
 _SUFFIXES = {".bmp", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 # Marks the name of an image that `detect` drew.
 DRAWN = ".detections"
-
-
-class Placement(NamedTuple):
-    """Where an image lies in the network's input. Each is an x, y pair."""
-
-    scale: Array
-    offset: Array
-    extent: Array  # the image's own size
-
-    def to_image(self, points: Array) -> Array:
-        return (points - self.offset) / self.scale
 
 
 def find_images(sources: PathLike | Iterable[PathLike]) -> list[Path]:
@@ -42,6 +29,7 @@ def find_images(sources: PathLike | Iterable[PathLike]) -> list[Path]:
         if not inside:
             raise InputError(f"{path} holds no images ({', '.join(sorted(_SUFFIXES))})")
         found += inside
+    note_inputs(found)
     return list(dict.fromkeys(found))
 
 
@@ -69,6 +57,7 @@ def image_size(path: Path) -> tuple[int, int]:
 
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
+    note_inputs([path])
     try:
         with Image.open(path) as stored:
             yield stored
@@ -76,6 +65,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         raise InputError(f"cannot read {path} as an image: {error}") from error
 
 
+@functools.cache
 def generated_image() -> Image.Image:
     """Blotches of several sizes, for a run whose content does not matter."""
     rng = np.random.default_rng(0)
@@ -84,20 +74,3 @@ def generated_image() -> Image.Image:
         for cells, how in ((6, Image.Resampling.NEAREST), (48, Image.Resampling.BICUBIC))
     )
     return Image.blend(coarse, fine, 0.3)
-
-
-def fit(image: Image.Image, size: tuple[int, int], how: Preprocess) -> tuple[Array, Placement]:
-    """uint8 [height,width,3], in RGB."""
-    extent, room = np.array(image.size), np.array(size[::-1])
-    inner = room
-    if how.fit != "stretch":
-        inner = np.maximum(np.round(extent * (room / extent).min()), 1).astype(int)
-    left, top = offset = (room - inner) // 2 * (how.fit == "center")
-    # Detectors are trained on OpenCV's bilinear resizing, which unlike `resize` does not blur.
-    steps = (extent[0] / inner[0], 0, 0, 0, extent[1] / inner[1], 0)
-    resized = image.transform(
-        tuple(inner), Image.Transform.AFFINE, steps, Image.Resampling.BILINEAR
-    )
-    canvas = np.full((*size, 3), how.pad, np.uint8)
-    canvas[top : top + inner[1], left : left + inner[0]] = np.asarray(resized)
-    return canvas, Placement(inner / extent, offset, extent)

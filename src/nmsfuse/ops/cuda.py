@@ -148,9 +148,6 @@ class CudaKernel:
         return outputs
 
 
-Node = CudaKernel  # the name that tests/support/on_cuda.py uses
-
-
 @functools.cache
 def kernels() -> Kernels:
     return Kernels(library_path("cuda"))

@@ -1,162 +1,187 @@
-"""Raw head tensors that decode to a crowded scene, with pairs planted at both thresholds.
+"""Synthetic input: a scene, encoded as the raw tensors that a head would give for it."""
 
-A detector that finds nothing proves nothing, and real boxes seldom land next to a threshold.
-"""
+import math
+from collections.abc import Sequence
 
 import numpy as np
-import torch
 
 from nmsfuse.arrays import Array, Arrays
-from nmsfuse.reference.reader import ImageReader
-from nmsfuse.spec import BOX_WIDTH, Field, Layout, Recipe
-from nmsfuse.spec.recipe import NEVER
+from nmsfuse.parity.scenes import Scene, Scenes, as_geometry
+from nmsfuse.reference.reader import NEUTRAL_PRIOR, rows_of
+from nmsfuse.spec import BOX_WIDTH, Field, Recipe
+from nmsfuse.spec.head import Head
 
-_MOST_BOXES = 400
-# Well within 0.001, and well outside what a parity check excuses.
-_MARGIN = 0.0004
+_PERIOD = 1021
 
 
-def crowded(recipe: Recipe, layout: Layout, like: Arrays, seed: int = 0) -> Arrays:
-    """New values for `layout.inputs`, in the shapes and types of `like`."""
-    rng = np.random.default_rng(seed)
-    tensors = {name: np.array(like[name], order="C") for name in layout.inputs}
-    for name in dict.fromkeys(field.tensor for field in layout.fields):
-        tensors[name][...] = rng.uniform(0.2, 1, tensors[name].shape[1:])
-    sizes = layout.level_sizes(like)
-    anchors = rng.permutation(sum(sizes))[:_MOST_BOXES]
-    has_own_priors = bool(layout.priors) and len(like[str(layout.priors)]) == sum(sizes)
-    for image in range(len(tensors[layout.inputs[0]])):
-        writer = _Writer(layout, tensors, sizes, image)
-        _write_scores(writer, recipe, anchors, rng)
-        # Priors are shared by the batch, so only its scores can differ.
-        boxes = _boxes(
-            len(anchors), recipe, np.random.default_rng(seed + image * (not has_own_priors))
+class Encoder:
+    """`like` has the head's tensors in a real run, and `priors` are the reference's for that."""
+
+    def __init__(self, head: Head, like: Arrays, priors: Array | None, lowest_score: float) -> None:
+        self._head, self._layout, self._rng = head, head.layout, np.random.default_rng(0)
+        self._sizes = head.layout.level_sizes(like)
+        count = sum(self._sizes)
+        self._priors = np.broadcast_to(
+            NEUTRAL_PRIOR.numpy() if priors is None else priors, (count, 6)
         )
-        if not has_own_priors:
-            _write_boxes(writer, recipe, anchors, boxes)
-        elif image == 0:
-            _fit_priors(writer, recipe, anchors, boxes)
-    return tensors
+        self._like = like
+        self._background = self._with_no_candidates(like, lowest_score)
 
+    def scenes(self, recipe: Recipe, seed: int) -> Scenes:
+        priors = self._priors
+        # The sigmoid coding reaches two steps from its prior, in one direction.
+        centers = priors[:, :2] + priors[:, 2:4] * (self._layout.coding == "sigmoid")
+        units = priors[:, 4:]
+        if not self._head.has_anchors:
+            rows, columns = np.divmod(np.arange(len(priors)), math.isqrt(len(priors)))
+            centers, units = 8.0 * np.column_stack([columns, rows]), np.full((len(priors), 2), 8.0)
+        return Scenes(recipe, self._layout.classes, centers, units, seed)
 
-class _Writer:
-    def __init__(self, layout: Layout, tensors: Arrays, sizes: list[int], image: int) -> None:
-        self.layout, self.tensors, self.sizes, self._image = layout, tensors, sizes, image
+    def encoded(self, scenes: Sequence[Scene]) -> Arrays:
+        """The first images of the batch get these scenes, and the others have no candidate."""
+        written = {field.tensor for field in (*self._layout.fields, *self._head.level_angles)}
+        tensors = self._like | {
+            name: image.repeat(len(self._like[name]), axis=0)
+            for name, image in self._background.items()
+        }
+        for name in self._background.keys() - written:
+            # Keypoints and masks differ between the images too.
+            tensors[name] = np.stack([np.roll(a, i) for i, a in enumerate(tensors[name])])
+        for image, scene in enumerate(scenes):
+            one = {name: tensors[name][image : image + 1] for name in written}
+            self._write_scores(one, scene)
+            self._write_boxes(one, scene)
+        return tensors
 
-    def rows(self, field: Field, anchors: int) -> Array:
-        """A view, [anchors, channels from the field's start]."""
-        values = self.tensors[field.tensor][self._image]
-        rows = (
-            values.reshape(-1, anchors).T if field.channels_first else values.reshape(anchors, -1)
-        )
-        return rows[:, field.start :]
+    def _with_no_candidates(self, like: Arrays, lowest_score: float) -> Arrays:
+        """One image's worth of each tensor that has fields."""
+        head, layout, rng = self._head, self._layout, self._rng
+        fields = [*layout.fields, *head.level_angles]
+        fields += head.keypoints.fields if head.keypoints else ()
+        fields += [*head.masks.fields, head.masks.prototypes] if head.masks else ()
+        tensors = {}
+        for name in dict.fromkeys(field.tensor for field in fields):
+            # A short period is quick to make, and compresses well in a saved check.
+            values = rng.uniform(-2, 2, _PERIOD).astype(like[name].dtype)
+            tensors[name] = np.resize(values, (1, *like[name].shape[1:]))
+        for field, size in self._of_levels("scores"):
+            rows = rows_of(field, tensors[field.tensor], size)[..., : layout.score_channels]
+            if head.softmax:
+                # Any other channel is the background, which takes nearly all.
+                tensors[field.tensor] += np.asarray(14, rows.dtype)
+                rows -= np.asarray(24, rows.dtype)
+            else:
+                highest = (lowest_score / 2) ** (1 + layout.root_score)
+                rows[...] = self._raw(highest * rng.uniform(0.01, 1, rows.shape[2]))
+        for field, size in self._of_levels("objectness"):
+            rows = rows_of(field, tensors[field.tensor], size)[..., :1]
+            rows[...] = self._raw(rng.random(rows.shape))
+        for extra, width in ((layout.quality, 1), (layout.density, 1), (layout.variances, 4)):
+            if extra and not (width == 4 and head.log_variances):
+                rows = rows_of(extra, tensors[extra.tensor], len(self._priors))[..., :width]
+                rows[...] = rng.uniform(0.2, 1, rows.shape)
+        return tensors
 
-    def to_levels(
-        self, role: str, anchors: Array, values: Array, elsewhere: float | None = None
+    def _of_levels(self, role: str) -> list[tuple[Field, int]]:
+        fields = (getattr(level, role) for level in self._layout.levels)
+        return [(field, size) for field, size in zip(fields, self._sizes, strict=True) if field]
+
+    def _raw(self, probabilities: Array) -> Array:
+        return _logit(probabilities) if self._layout.logits else probabilities
+
+    def _write(
+        self,
+        tensors: Arrays,
+        fields: Sequence[tuple[Field, int]],
+        anchors: Array,
+        values: Array,
+        channels: Array | int = 0,
     ) -> None:
-        for level, size in zip(self.layout.levels, self.sizes, strict=True):
-            rows = self.rows(getattr(level, role), size)[:, : values.shape[1]]
-            if elsewhere is not None:
-                rows[...] = elsewhere
+        """Rows of `values`, from each anchor's given channel on."""
+        columns = (
+            np.reshape(channels, (-1, 1)) + np.zeros(values.shape, int) + range(values.shape[1])
+        )
+        for field, size in fields:
             here = (anchors >= 0) & (anchors < size)
-            rows[anchors[here]] = values[here]
+            rows = rows_of(field, tensors[field.tensor], size)[0]
+            rows[anchors[here, None], columns[here]] = values[here]
             anchors = anchors - size
 
+    def _write_scores(self, tensors: Arrays, scene: Scene) -> None:
+        layout, anchors = self._layout, scene.anchors
+        scores = scene.scores[:, None] ** (1 + layout.root_score)
+        if objectness := self._of_levels("objectness"):
+            best = np.zeros((len(self._priors), 1))
+            np.maximum.at(best, anchors, scores)
+            # Equal scores get equal factors, so that they stay equal in any engine.
+            factors = best[anchors] ** (0.2 + 0.6 * (best[anchors] * 997 % 1))
+            self._write(tensors, objectness, anchors, self._raw(factors))
+            scores = scores / np.maximum(factors, 1e-30)
+        values = self._raw(scores)
+        if self._head.softmax:
+            for field, size in self._of_levels("scores"):
+                # With the background at 14, a logit plus 14 gives that probability.
+                whole = rows_of(
+                    Field(field.tensor, field.channels_first), tensors[field.tensor], size
+                )
+                whole[whole > 0] = 14
+            values = _logit(scores) + 14
+        if layout.labels:
+            self._write(
+                tensors, [(layout.labels, len(self._priors))], anchors, scene.classes[:, None]
+            )
+        channels = 0 if layout.labels else scene.classes
+        self._write(tensors, self._of_levels("scores"), anchors, values, channels)
 
-def _boxes(count: int, recipe: Recipe, rng: np.random.Generator) -> Array:
-    """Centres and sizes. Four nested pairs next to the IoU threshold come first, and then two
-    lone boxes, whose scores will be next to theirs."""
-    objects = np.hstack(
-        [rng.uniform(40, 600, (count // 10 + 1, 2)), rng.uniform(30, 90, (count // 10 + 1, 2))]
-    )
-    boxes = objects[rng.integers(len(objects), size=count)]
-    boxes = boxes + rng.normal(0, 0.09, (count, 4)) * boxes[:, [2, 3, 2, 3]]
-    shares = np.clip(recipe.iou + _MARGIN * np.array([1, -1, 0.5, -0.5]), 0.01, 1)
-    planted = [
-        [80 + 160 * i, -90, 128, 128 * s] for i, share in enumerate(shares) for s in (1, share)
-    ]
-    planted += [[-90, 80, 32, 32], [-90, 160, 32, 32]]
-    boxes[: len(planted)] = planted[:count]
-    return boxes
+    def _write_boxes(self, tensors: Arrays, scene: Scene) -> None:
+        head, layout, anchors = self._head, self._layout, scene.anchors
+        angles = scene.boxes[:, 4:] * (head.geometry == "rotated")
+        if head.geometry in ("mask", "box3d"):
+            field, size = self._of_levels("boxes")[0]
+            pixels = rows_of(field, tensors[field.tensor], size).shape[2]
+            values = as_geometry(scene.boxes, head.geometry, pixels)
+        else:
+            values = np.hstack([self._coded(scene.boxes, angles, self._priors[anchors]), angles])
+        width = values.shape[1]
+        if head.geometry in ("box", "rotated"):
+            width = layout.box_channels(BOX_WIDTH[head.geometry]) - bool(head.level_angles)
+        channels = scene.classes * width * layout.per_class_boxes
+        self._write(tensors, self._of_levels("boxes"), anchors, values[:, :width], channels)
+        fields = list(zip(head.level_angles, self._sizes, strict=False))
+        fields += [(layout.angles, len(self._priors))] if layout.angles else []
+        raw = _logit((angles / np.pi + 0.25).clip(1e-3)) if head.angle_logits else angles
+        self._write(tensors, fields, anchors, raw)
 
-
-def _write_scores(
-    writer: _Writer, recipe: Recipe, anchors: Array, rng: np.random.Generator
-) -> None:
-    layout, count = writer.layout, len(anchors)
-    own = recipe.class_scores or (-1,) * min(layout.classes, 3)
-    allowed = [label for label, score in enumerate(own) if score < NEVER]
-    choices = rng.permutation(allowed)[:3]
-    labels = choices[
-        rng.choice(len(choices), count, p=np.diff([0, *(0.7, 0.9)[: len(choices) - 1], 1]))
-    ]
-    labels[:8] = labels[0]
-    limits = np.array([own[label] if own[label] >= 0 else recipe.score for label in labels])
-    share = rng.uniform(0, 0.9, count)
-    share[:8] = np.linspace(0.99, 0.92, 8)[:count]
-    share[10::7] = 0.5  # ties
-    scores = limits + share * (1 - limits)
-    scores[8:10] = (limits[8:10] + [_MARGIN, -_MARGIN][: len(limits[8:10])]).clip(0, 1)
-
-    def raw(probabilities: Array) -> Array:
-        bounded = probabilities.clip(1e-30, 1 - 1e-6)
-        return np.log(bounded / (1 - bounded)) if layout.logits else probabilities
-
-    nothing = float(raw(np.zeros(1))[0])
-    if layout.levels[0].objectness:
-        scores = scores if layout.root_score else np.sqrt(scores)
-        writer.to_levels("objectness", anchors, raw(scores)[:, None], nothing)
-    rows = np.zeros((count, layout.score_channels))
-    if layout.labels:
-        writer.rows(layout.labels, sum(writer.sizes))[anchors, 0] = labels
-        rows[:, 0] = scores
-    else:
-        rows[10:, choices[-1]] = scores[10:] * rng.uniform(0, 0.9, len(scores[10:]))
-        rows[np.arange(count), labels] = scores
-    writer.to_levels("scores", anchors, raw(rows), nothing)
-
-
-def _write_boxes(writer: _Writer, recipe: Recipe, anchors: Array, boxes: Array) -> None:
-    layout, count = writer.layout, len(anchors)
-    if layout.priors:
-        writer.tensors[layout.priors][...] = [0, 0, 1, 1, 1, 1]
-    centers, sizes = boxes[:, :2], boxes[:, 2:]
-    angles = np.where(np.arange(count) < 8, 0, np.sin(centers[:, 0] / 40))[:, None]
-    corners = np.hstack([centers - sizes / 2, centers + sizes / 2])
-    values: Array
-    if recipe.geometry == "mask":
-        pixels = writer.rows(layout.levels[0].boxes, writer.sizes[0]).shape[1]
-        places = np.linspace(0, 640, pixels)
-        values = (corners[:, :1] < places) & (places < corners[:, 2:3])
-    elif recipe.geometry == "box3d":
-        values = np.hstack([centers, angles * 9, sizes, np.full((count, 1), 30), angles])
-    elif recipe.geometry == "rotated":
-        values = np.hstack([boxes, angles])[:, : layout.box_channels(BOX_WIDTH["rotated"])]
-        if layout.angles:
-            writer.rows(layout.angles, sum(writer.sizes))[anchors, :1] = angles
-    else:
-        values = corners if layout.coding == "corners" else boxes
-    if layout.y_first:
-        values[:, :4] = values[:, [1, 0, 3, 2]]
-    if layout.per_class_boxes:
-        values = np.hstack([values * (1 + label / 256) for label in range(layout.classes)])
-    writer.to_levels("boxes", anchors, values)
+    def _coded(self, boxes: Array, angles: Array, priors: Array) -> Array:
+        """The inverse of `Layout`'s formulas, or the nearest values that the coding can hold."""
+        layout, (origin, step, unit) = self._layout, np.hsplit(priors, 3)
+        offset, size = (boxes[:, :2] - origin) / step, np.abs(boxes[:, 2:4]) + 1e-6
+        half = size / step / 2
+        if layout.coding == "distance":
+            x, y, cos, sin = offset[:, :1], offset[:, 1:], np.cos(angles), np.sin(angles)
+            offset = np.hstack([x * cos + y * sin, y * cos - x * sin])
+            values = np.hstack([half - offset, half + offset])
+        elif layout.coding == "corners" and self._head.geometry == "box":
+            values = np.hstack([offset - half, offset + half])
+        elif layout.coding == "exponent":
+            values = np.hstack([offset, np.log(size / unit) / layout.size_scale])
+        elif layout.coding == "sigmoid":
+            values = _logit(np.hstack([offset, np.sqrt(size / unit)]).clip(0.02, 1.98) / 2)
+        else:
+            values = np.hstack([offset, size / unit])
+        values = values[:, [1, 0, 3, 2]] if layout.y_first else values
+        if layout.bins == 1:
+            return values
+        # DFL: two neighbouring bins share the weight, so that their mean is the value.
+        gaps = values.clip(0, layout.bins - 1)[..., None] - np.arange(layout.bins)
+        logits = np.log(np.maximum(1 - np.abs(gaps), 1e-8)) + self._rng.normal(
+            0, 3, (len(values), 4, 1)
+        )
+        return logits.reshape(len(values), 4 * layout.bins)
 
 
-def _fit_priors(writer: _Writer, recipe: Recipe, anchors: Array, boxes: Array) -> None:
-    """Every coding is linear in its prior, so a prior can put any raw values where they belong."""
-    layout = writer.layout
-    priors = writer.tensors[str(layout.priors)]
-    priors[...] = [0, 0, 1, 1, 1, 1]
-    if layout.angles:
-        for image in range(len(writer.tensors[layout.angles.tensor])):
-            other = _Writer(layout, writer.tensors, writer.sizes, image)
-            other.rows(layout.angles, sum(writer.sizes))[anchors[:8], 0] = 0
-    reader = ImageReader(layout, {n: torch.from_numpy(a) for n, a in writer.tensors.items()}, 0)
-    chosen = torch.from_numpy(anchors)
-    unit = reader.boxes(chosen, torch.zeros_like(chosen), recipe.geometry).numpy()
-    centers, sizes = unit[:, :2], unit[:, 2:4]
-    if recipe.geometry == "box":
-        centers, sizes = (centers + sizes) / 2, sizes - centers
-    steps = boxes[:, 2:] / np.maximum(sizes, 1e-2)
-    priors[anchors] = np.hstack([boxes[:, :2] - centers * steps, steps, steps])
+def _logit(probabilities: Array) -> Array:
+    """0 gives minus infinity, which is no candidate even at a threshold of 0."""
+    bounded = probabilities.clip(0, 1 - 1e-6)
+    with np.errstate(divide="ignore"):
+        return np.log(bounded / (1 - bounded))

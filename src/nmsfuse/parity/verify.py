@@ -1,119 +1,146 @@
-"""Proves that a fused model gives the reference's detections on an engine."""
+"""Proves that a fused model, as shipped, gives its original detector's results after the reference
+NMS. docs/verification.md describes the checks."""
 
+import contextlib
+import itertools
+import logging
+import threading
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
-from nmsfuse.arrays import Arrays
-from nmsfuse.backends.engines import open_engine, tapping
-from nmsfuse.choices import Engine
-from nmsfuse.errors import InputError
-from nmsfuse.exporters.signature import IS_EXACT
+from nmsfuse import files
+from nmsfuse.choices import Engine, Precision, check_choice
+from nmsfuse.errors import EngineError, InputError, MisfitError
+from nmsfuse.exporters.fused import ModelSource
 from nmsfuse.files import PathLike
-from nmsfuse.graph import edit
-from nmsfuse.graph.model import Model
-from nmsfuse.graph.tensors import inputs_of, type_like
-from nmsfuse.heads import late_decoding
-from nmsfuse.images.feeds import fused_feeds
-from nmsfuse.images.files import find_images, generated_image, read_image
-from nmsfuse.parity import comparator as parity
-from nmsfuse.parity import expected_outputs as expected
-from nmsfuse.parity.replay import Recorder, nms_inputs, open_nms
-from nmsfuse.parity.report import Report
-from nmsfuse.parity.synthetic import crowded
-from nmsfuse.runtime.record import Fused, ModelSource, load_fused, unpack
+from nmsfuse.images.files import find_images, read_image
+from nmsfuse.parity.end_to_end import EndToEnd
+from nmsfuse.parity.exact_replay import ExactReplay, has_exact_replay
+from nmsfuse.parity.report import Outcome, Report
+from nmsfuse.parity.runs import Run
+from nmsfuse.parity.saved import Recorder
+from nmsfuse.parity.shipped import open_shipped
+from nmsfuse.parity.tolerances import END_TO_END
+from nmsfuse.spec.record import Record
 
 Progress = Callable[[list[Path]], Iterable[Path]]
+Outcomes = Iterator[tuple[str, Outcome]]
+
+_PATIENCE_SECONDS = 15.0
 
 
+@files.protecting_inputs
 def verify(
     fused: ModelSource,
     images: PathLike | Iterable[PathLike] = (),
     *,
     engine: Engine = "cpu",
+    original: ModelSource | None = None,
+    precision: Precision | None = None,
     save: PathLike | None = None,
+    fail_fast: bool = False,
     progress: Progress = iter,
 ) -> Report:
-    """Run the model, replay the reference on the raw tensors of the same run, and compare.
+    """Compare the untouched file's outputs with its original detector's, followed by the reference
+    NMS. Then replay the NMS exactly, on the same images and on synthetic input.
 
-    The NMS is also driven with a generated crowd, so the check never passes for want of
-    detections. `save` writes inputs and results that `nmsfuse.replay` checks with no torch.
+    `fused` may be an optimised copy of a fused model, or a built TensorRT engine. `original` is
+    then the file that it was made from; it may also be the bare detector. `precision` chooses the
+    end-to-end tolerances, and by default follows the model's types. `save` writes inputs and
+    results that `nmsfuse.replay` checks with no torch. `fail_fast` stops at the first fault.
     """
-    loaded = load_fused(fused)
-    paths = find_images(images)
-    if paths and not loaded.record.frame.input:
+    if precision is not None:
+        check_choice("precision", precision, Precision)
+    paths, shipped = find_images(images), open_shipped(fused, original, engine)
+    record, report = shipped.fused.record, Report(shipped.engine)
+    if paths and not record.input_spec.image:
         raise InputError("this model takes no image: verify it with no images")
-    checker, report = _Checker(loaded, engine), Report(engine)
-    with Recorder(loaded, Path(save) if save else None, report) as recorder:
-        for name, run, count in checker.runs(progress(paths)):
-            checker.check(name, run, count, report)
-            recorder.add(name, run)
+
+    with Recorder(shipped.fused, save, report) as recorder, _announcing_delays(report):
+        end_to_end = EndToEnd(shipped, END_TO_END[precision or shipped.precision])
+        runs = list(end_to_end.generated_runs())
+        replay = None
+        if has_exact_replay(shipped):
+            replay = ExactReplay(shipped, end_to_end.original, runs, recorder)
+        if replay is None and save:
+            raise InputError("this file has no exact replay to save: save that of the fused model")
+        if replay is None:
+            report.notes.append("there was no exact replay, since the file hides its raw outputs")
+
+        if shipped.engine == "openvino" and _has_dynamic_loop(record):
+            report.notes.append(
+                "OpenVINO was given fixed shapes, and must be: call reshape before compile_model, "
+                "or its first call at each larger shape gives wrong detections"
+            )
+
+        def outcomes() -> Outcomes:
+            for number, run in enumerate(runs):
+                yield from _on_generated(run, end_to_end, is_first=number == 0)
+            try:
+                yield from replay.check_synthetic() if replay else ()
+            except MisfitError as error:
+                yield "synthetic input", Outcome(f"{error}: attach again")
+            for path in progress(paths):
+                run = end_to_end.original_on(read_image(path), shipped.image_shapes)
+                [outcome] = end_to_end.check(run)
+                yield (
+                    str(path),
+                    replay.check(str(path), run)[0].then(outcome) if replay else outcome,
+                )
+
+        for name, outcome in outcomes():
+            report.add(name, outcome)
+            if fail_fast and not report.ok:
+                break
+        if report.ok and not report.detections and (report.not_exact or replay is None):
+            remedy = (
+                "more rounds" if report.not_exact else "images in which the model finds objects"
+            )
+            report.faults.append(f"no detection was compared, so nothing is proved: give {remedy}")
     return report
 
 
-class _Checker:
-    def __init__(self, fused: Fused, engine: Engine) -> None:
-        self._fused, self._record, self._engine = fused, fused.record, engine
-        record = fused.record
-        self._decoder, boundary = None, []
-        if record.original.decoder:
-            decoder = unpack(record.original.decoder)
-            self._decoder, boundary = open_engine(Model(decoder)), list(inputs_of(decoder))
-        outputs = [output.name for output in record.outputs]
-        names = [*nms_inputs(record), *boundary, *expected.result_names(record), *outputs]
-        if lost := set(names) - edit.tensor_names(fused.proto):
-            raise InputError(f"the graph was edited, and has lost {min(lost)!r}: attach again")
-        fed = inputs_of(fused.proto)
-        self._whole = open_engine(tapping(fused.model, [n for n in names if n not in fed]), engine)
+def _has_dynamic_loop(record: Record) -> bool:
+    spec = record.input_spec
+    return (spec.dynamic_batch or spec.dynamic_size) and not record.unroll
 
-    def runs(self, paths: Iterable[Path]) -> Iterator[tuple[str, Arrays, int]]:
-        """A name, all tensors of a run, and how many of its batch differ from each other."""
-        record, inputs = self._record, inputs_of(self._fused.proto)
-        feeds, _ = fused_feeds(generated_image(), inputs, record, batch=2)
-        first = feeds | self._whole(feeds)
-        if record.frame.input:
-            yield "a generated image", first, 1
 
-        rng = np.random.default_rng(0)
-        crowd = {name: first[name] for name in nms_inputs(record)}
-        for name in set(expected.extra_names(record)) - set(record.layout.inputs):
-            crowd[name] = rng.normal(0, 1, crowd[name].shape).astype(crowd[name].dtype)
-        crowd |= crowded(record.recipe, record.layout, first)
-        nms = open_nms(self._fused, {name: type_like(a) for name, a in crowd.items()}, self._engine)
-        run = crowd | nms(feeds | crowd)
-        yield "a generated crowd", run, min(len(run[record.layout.inputs[0]]), 4)
+def _on_generated(run: Run, end_to_end: EndToEnd, is_first: bool) -> Outcomes:
+    name = f"generated input {run.shape}"
+    try:
+        for image, outcome in enumerate(end_to_end.check(run, is_generated=True)):
+            yield f"{name}, image {image}", outcome
+    except MisfitError as error:
+        yield name, Outcome(f"{error}: attach again")
+    except (EngineError, InputError) as error:
+        if is_first:
+            raise
+        # The engine has run this file at other shapes, and the original accepts these.
+        yield name, Outcome(str(error))
 
-        for path in paths:
-            feeds, _ = fused_feeds(read_image(path), inputs, record)
-            yield str(path), feeds | self._whole(feeds), 1
 
-    def check(self, name: str, run: Arrays, count: int, report: Report) -> None:
-        record = self._record
-        detections = expected.detections_in(record, run)
-        # Where an unrolled graph says that it is exact, top_k has cut nothing that matters.
-        recipe = replace(record.recipe, top_k=0) if record.unroll else record.recipe
-        for image in range(count):
-            report.images += 1
-            report.detections += int(detections.count[image, 0])
-            fault = None
-            if record.unroll and not run[record.prefix + IS_EXACT][image, 0]:
-                report.not_exact += 1
-            else:
-                fault, close_calls = parity.compare(recipe, record.layout, run, detections, image)
-                report.close_calls += close_calls
-            fault = fault or expected.output_fault(record, run, image) or self._late_fault(run)
-            if fault:
-                report.faults.append(f"{name}{f', image {image}' * (count > 1)}: {fault}")
+@contextlib.contextmanager
+def _announcing_delays(report: Report) -> Iterator[None]:
+    """Logs a warning every minute, and sooner while one input holds the check up."""
+    done = threading.Event()
 
-    def _late_fault(self, run: Arrays) -> str | None:
-        record = self._record
-        # Only a run of the whole model has the image, and with it all that the decoder reads.
-        if not (self._decoder and record.frame.size and record.frame.input in run):
-            return None
-        tensors = run | self._decoder(run)
-        gap = late_decoding.difference(
-            record.head, record.original.head, tensors, record.frame.size
-        )
-        return gap and f"late decoding is not the model's own: {gap}"
+    def announce() -> None:
+        log, before = logging.getLogger("nmsfuse"), 0
+        for turn in itertools.count(1):
+            if done.wait(_PATIENCE_SECONDS):
+                return
+            if report.images == before:
+                log.warning(
+                    "still checking input %d. It may have many candidates, which a higher score "
+                    "or a top_k would cut",
+                    before + 1,
+                )
+            elif turn % 4 == 0:
+                log.warning("still checking, after %d inputs", report.images)
+            before = report.images
+
+    threading.Thread(target=announce, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()

@@ -22,7 +22,7 @@ class Candidates:
     scores: Tensor
     raw_scores: Tensor  # [n,2]: the class value and the objectness, as the head gave them
     ranks: Tensor  # the score, its logit, or a predicted quality
-    floors: Tensor  # a decayed score has to stay above this
+    min_scores: Tensor  # a decayed score has to stay above this
     thresholds: Tensor  # the overlap above which this box suppresses another
     variances: Tensor
 
@@ -43,7 +43,7 @@ def find_candidates(
         own = torch.tensor(recipe.class_scores)
         limits = torch.where(own < 0, limits, own)
 
-    anchors, classes, values = _class_values(image, recipe, layout)
+    anchors, classes, values = _class_values(image, recipe, layout, referee)
     ids = anchors * layout.classes + classes
     has_objectness = layout.levels[0].objectness is not None
     objectness = image.objectness()[anchors, 0]
@@ -61,7 +61,7 @@ def find_candidates(
     density = image.of_head(layout.density)[anchors]
     variances = image.of_head(layout.variances, 4)[anchors]
     iou = image.threshold(layout.iou_threshold, recipe.iou).expand(len(rows))
-    floors = limits if recipe.min_score < 0 else torch.full_like(limits, recipe.min_score)
+    min_scores = limits if recipe.min_score < 0 else torch.full_like(limits, recipe.min_score)
     groups = torch.tensor(recipe.class_groups or range(layout.classes))
     candidates = Candidates(
         ids=ids[rows],
@@ -70,7 +70,7 @@ def find_candidates(
         scores=scores[rows],
         raw_scores=torch.stack([values[rows], objectness[rows]], dim=1),
         ranks=quality[:, 0] if recipe.rank == "quality" else ranks[rows],
-        floors=floors[classes],
+        min_scores=min_scores[classes],
         thresholds=torch.maximum(iou, density[:, 0]) if recipe.adaptive else iou,
         variances=variances.clamp(min=MIN_VARIANCE),
     )
@@ -78,7 +78,7 @@ def find_candidates(
 
 
 def _class_values(
-    image: ImageReader, recipe: Recipe, layout: Layout
+    image: ImageReader, recipe: Recipe, layout: Layout, referee: Referee
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The (anchor, class) pairs that may become candidates, with the head's value for each."""
     values = image.of_levels("scores", layout.score_channels)
@@ -90,5 +90,6 @@ def _class_values(
     if recipe.multi_label:
         classes = torch.arange(layout.classes).repeat(image.anchors)
         return anchors.repeat_interleave(layout.classes), classes, values.flatten()
-    best, classes = values.nan_to_num(-torch.inf, -torch.inf, -torch.inf).max(dim=1)
-    return anchors, classes, best
+    values = values.nan_to_num(-torch.inf, -torch.inf, -torch.inf)
+    classes = referee.best_classes(values)
+    return anchors, classes, values[anchors, classes]

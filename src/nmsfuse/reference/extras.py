@@ -1,4 +1,4 @@
-"""Keypoints and masks in NumPy: the reference for what the epilogue computes in the graph."""
+"""Keypoints and masks in NumPy: the reference for what the post-NMS subgraph computes."""
 
 import numpy as np
 

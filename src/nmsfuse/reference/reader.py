@@ -1,6 +1,7 @@
 """What one image's raw tensors say, by a layout."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +19,13 @@ def as_tensors(arrays: Arrays) -> dict[str, Tensor]:
         name: torch.from_numpy(np.require(array, requirements="W"))
         for name, array in arrays.items()
     }
+
+
+def rows_of(field: Field, values: Any, anchors: int) -> Any:
+    """A tensor or an array as [B, anchors, channels from the field's start]."""
+    if field.channels_first:
+        return values.reshape(len(values), -1, anchors).swapaxes(1, 2)[..., field.start :]
+    return values.reshape(len(values), anchors, -1)[..., field.start :]
 
 
 class ImageReader:
@@ -57,6 +65,9 @@ class ImageReader:
             product = objectness.clamp(0, 1) * values.clamp(0, 1)
         return product.sqrt() if layout.root_score else product
 
+    def all_scores(self) -> Tensor:
+        return self.scores(self.of_levels("scores", self.layout.score_channels), self.objectness())
+
     def boxes(self, anchors: Tensor, classes: Tensor, geometry: Geometry) -> Tensor:
         """Decoded, and NaN where a raw value is not finite."""
         layout = self.layout
@@ -73,10 +84,7 @@ class ImageReader:
         return torch.where(raw.isfinite().all(dim=1, keepdim=True), boxes, torch.nan)
 
     def _read(self, field: Field, anchors: int, channels: int | None) -> Tensor:
-        values = self._tensors[field.tensor][self._index]
         if anchors == 0:
             return torch.zeros(0, channels or 1)
-        rows = (
-            values.reshape(-1, anchors).T if field.channels_first else values.reshape(anchors, -1)
-        )
-        return rows[:, field.start :][:, :channels].float()
+        values = self._tensors[field.tensor][self._index, None]
+        return rows_of(field, values, anchors)[0, :, :channels].float()

@@ -20,3 +20,7 @@ class Referee:
     def best(self, what: str, values: Tensor, ids: Tensor) -> int:
         """The first position of `order`."""
         return int(values.argmax())
+
+    def best_classes(self, values: Tensor) -> Tensor:
+        """For each anchor of `values` [N,C], the lowest class that has its highest value."""
+        return values.max(dim=1).indices

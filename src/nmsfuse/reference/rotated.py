@@ -10,7 +10,7 @@ _CORNER_SIGNS = [(-1, -1), (1, -1), (1, 1), (-1, 1)]
 def polygon_intersection(box: Tensor, others: Tensor) -> Tensor:
     """The area that `box` [5] shares with each of `others` [n,5].
 
-    Seen from `box`'s own axes, `box` is an upright rectangle. Clamping another outline into that
+    In its own coordinates, `box` is an axis-aligned rectangle. Clamping another outline into that
     rectangle flattens its outer parts onto the border, where they enclose nothing. The clamped
     outline bends only at corners and where an edge crosses the line of a side.
     """

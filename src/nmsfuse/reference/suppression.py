@@ -34,7 +34,7 @@ def _in_rank_order(ranked: Candidates, recipe: Recipe, referee: Referee) -> Surv
     ids, boxes, scores = ranked.ids, ranked.boxes, ranked.scores.clone()
     suppressed = torch.zeros(len(ranked), dtype=torch.bool)
     worst = torch.zeros(len(ranked))
-    ballots: dict[int, tuple[Tensor, Tensor]] = {}
+    votes_for: dict[int, tuple[Tensor, Tensor]] = {}
     kept: list[int] = []
 
     for i in range(len(ranked)):
@@ -47,6 +47,8 @@ def _in_rank_order(ranked: Candidates, recipe: Recipe, referee: Referee) -> Surv
         elif recipe.suppressors == "kept":
             continue
         below = i + 1 + (ranked.groups[i + 1 :] == ranked.groups[i]).nonzero()[:, 0]
+        if not len(below):
+            continue
         overlaps = overlap(boxes[i], boxes[below], recipe)
         hit = referee.above("overlap", overlaps, ranked.thresholds[i], ids[below], int(ids[i]))
         first_hit = hit & ~suppressed[below]
@@ -64,16 +66,16 @@ def _in_rank_order(ranked: Candidates, recipe: Recipe, referee: Referee) -> Surv
             votes = first_hit if recipe.vote == "weighted-first" else hit
             if recipe.vote_iou >= 0:
                 votes = referee.above("vote", overlaps, recipe.vote_iou, ids[below], int(ids[i]))
-            ballots[i] = below[votes], overlaps[votes]
+            votes_for[i] = below[votes], overlaps[votes]
 
     moved = boxes.clone()
-    for i, (voters, overlaps) in ballots.items():
+    for i, (voters, overlaps) in votes_for.items():
         weights = (scores[voters] * overlaps)[:, None]
         moved[i] = effects.weighted_mean(boxes[i], scores[i], boxes[voters], weights)
 
     rows = torch.tensor(kept, dtype=torch.long)
     if recipe.decay != "none":
-        rows = referee.above("decayed score", scores, ranked.floors, ids).nonzero()[:, 0]
+        rows = referee.above("decayed score", scores, ranked.min_scores, ids).nonzero()[:, 0]
     if not recipe.keeps_order:
         rows = rows[ids[rows].argsort()]
         rows = rows[referee.order("final score", scores[rows], ids[rows])][: recipe.max_det]
@@ -84,7 +86,7 @@ def _are_final(visited: Tensor, ranked: Candidates, recipe: Recipe) -> bool:
     """Scores only fall, so nothing can change once enough results are clearly above the rest."""
     if recipe.decay == "none" or recipe.vote != "none":
         return False
-    bar = torch.maximum(ranked.floors[: len(visited)], ranked.scores[len(visited)])
+    bar = torch.maximum(ranked.min_scores[: len(visited)], ranked.scores[len(visited)])
     return int((visited > 1.01 * bar).sum()) >= recipe.max_det
 
 
@@ -94,7 +96,7 @@ def _by_selection(ranked: Candidates, recipe: Recipe, referee: Referee) -> Survi
     ids, boxes, scores = pool.ids, pool.boxes.clone(), pool.scores.clone()
     live = torch.ones(len(pool), dtype=torch.bool)
     if recipe.decay != "none":
-        live = referee.above("decayed score", scores, pool.floors, ids)
+        live = referee.above("decayed score", scores, pool.min_scores, ids)
     selected: list[int] = []
 
     while len(selected) < recipe.max_det and live.any():
@@ -124,8 +126,8 @@ def _by_selection(ranked: Candidates, recipe: Recipe, referee: Referee) -> Survi
             live[peers] = ~hit
         else:
             scores[peers] *= effects.decay_factor(overlaps, hit, box, others, recipe)
-            floors = pool.floors[peers]
-            live[peers] = referee.above("decayed score", scores[peers], floors, ids[peers])
+            min_scores = pool.min_scores[peers]
+            live[peers] = referee.above("decayed score", scores[peers], min_scores, ids[peers])
 
     rows = torch.tensor(selected, dtype=torch.long)
     return Survivors(ids[rows], boxes[rows], scores[rows])

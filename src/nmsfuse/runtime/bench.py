@@ -6,16 +6,17 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from nmsfuse.backends.engines import open_engine, tapping
+from nmsfuse.backends.engines import open_engine
 from nmsfuse.choices import Engine, targets_for
 from nmsfuse.errors import InputError
-from nmsfuse.exporters.strip import remove_own
+from nmsfuse.exporters.fused import Fused, ModelSource, load_model, read_record
+from nmsfuse.exporters.strip import strip
 from nmsfuse.files import PathLike
 from nmsfuse.graph.tensors import inputs_of
 from nmsfuse.images.feeds import fused_feeds
 from nmsfuse.images.files import find_images, generated_image, read_image
 from nmsfuse.runtime.attach import attach
-from nmsfuse.runtime.record import ModelSource, load_model, read_record
+from nmsfuse.runtime.reattach import with_changes
 from nmsfuse.spec import Settings
 
 Input = TypeVar("Input")
@@ -61,18 +62,20 @@ def bench(
     runs: int = 100,
     **options: Any,
 ) -> dict[str, Latency]:
-    """`options` go to `attach`."""
+    """`options` go to `attach`. A fused model is timed as it is, and with the same NMS on the other
+    target."""
     if runs < 1 or threads < 0:
         raise InputError("runs must be at least 1, and threads at least 0")
     decoded = [read_image(path) for path in find_images(images)[:_MOST_IMAGES]]
-    targets = targets_for(engine)
-    fused = {target: attach(model, nms, target=target, **options) for target in targets}
+    bare, nms, targets = load_model(model), nms or Settings(), targets_for(engine)
+    if own := read_record(bare):
+        fused = {t: with_changes(Fused(bare, own), nms, target=t, **options) for t in targets}
+    else:
+        fused = {target: attach(model, nms, target=target, **options) for target in targets}
     record = fused["onnx"].record
-    bare = load_model(model)
-    if not record.original.outputs or read_record(bare.proto):
-        bare = load_model(fused["onnx"])
-        remove_own(bare, record)
-        bare = tapping(bare, record.original.head.tensors)
+    if own or not record.original.outputs:
+        outputs = record.original.outputs or record.original.head.tensors
+        bare = strip(fused["onnx"].model).model.section(outputs)
     models = {"bare": bare} | {str(target): result.model for target, result in fused.items()}
     inputs = inputs_of(fused["onnx"].proto)
     feeds = [fused_feeds(image, inputs, record)[0] for image in decoded or [generated_image()]]

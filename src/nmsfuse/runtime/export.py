@@ -1,24 +1,22 @@
 """An NMS alone, as a model whose inputs are boxes and scores."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-import onnx
-
+from nmsfuse import files
 from nmsfuse.choices import Format, Target
 from nmsfuse.errors import InputError
-from nmsfuse.exporters.pre_nms import Frame
-from nmsfuse.exporters.rewrite import GraphOptions, fuse
+from nmsfuse.exporters.fused import Fused
+from nmsfuse.exporters.plan import GraphOptions, Plan
+from nmsfuse.exporters.rewrite import rewrite
 from nmsfuse.files import PathLike
-from nmsfuse.graph.builder import new_model
+from nmsfuse.graph.builder import Builder
 from nmsfuse.graph.model import Model
-from nmsfuse.graph.tensors import value_info
-from nmsfuse.images.feeds import input_shapes
 from nmsfuse.runtime.attach import checked
-from nmsfuse.runtime.detector import Detector
-from nmsfuse.runtime.record import Fused
 from nmsfuse.spec import BOX_WIDTH, Field, Layout, Level, Settings, TensorType, limits
 from nmsfuse.spec.head import Head
+from nmsfuse.spec.inputs import InputSpec
 
 
 def export(
@@ -42,9 +40,11 @@ def export(
 
     Its inputs are `boxes` [B,N,4] as corners and `scores` [B,N,C], then any of `quality` [B,N],
     `density` [B,N] and `variances` [B,N,4] that the method reads. Geometry "rotated" has 5 values
-    a box and "box3d" has 7; "mask" takes `masks` [B,N,H,W]. None leaves an axis open.
+    a box and "box3d" has 7; "mask" takes `masks` [B,N,H,W]. None makes an axis dynamic.
     """
     options = GraphOptions(target, format, indices, False, runtime_thresholds, unroll)
+    if output is not None:
+        files.check_output(Path(output), "a model")
     limits.check_sizes(1 if batch is None else batch, 1 if anchors is None else anchors, classes)
     settings = (nms or Settings()).over(Settings("cluster"))
     recipe = settings.recipe(classes, class_names)
@@ -64,15 +64,15 @@ def export(
     inputs = {
         n: TensorType("float16" if half else "float32", rows + size) for n, size in sizes.items()
     }
-    infos = [value_info(*item) for item in inputs.items()]
-    model = Model(new_model(onnx.helper.make_graph([], "nms", infos, infos)))
     predictions: dict[str, Any] = {name: Field(name) for name in recipe.predictions}
     levels = (Level(Field("scores"), Field(shapes)),)
     layout = Layout(levels, classes, per_class_boxes=per_class_boxes, **predictions)
-    frame = Frame(None, dynamic_batch=batch is None, dynamic_size=anchors is None)
-    detector = Detector(
-        model, frame, Head("boxes-scores", layout, recipe.geometry), tuple(class_names)
-    )
-    examples = input_shapes(inputs, frame, 1, None)
-    seen = {name: TensorType(inputs[name].dtype, shape) for name, shape in examples.items()}
-    return checked(fuse(detector, None, seen, str(settings.method), recipe, options), output)
+    head = Head("boxes-scores", layout, recipe.geometry)
+    spec = InputSpec(None, dynamic_batch=batch is None, dynamic_size=anchors is None)
+    types = {n: TensorType(inputs[n].dtype, shape) for n, shape in spec.shapes(inputs).items()}
+    plan = Plan(
+        str(settings.method), recipe, options, head, head, spec, types, options.outputs(head),
+        tuple(class_names),
+    )  # fmt: skip
+    # The "detector" passes its inputs straight on.
+    return checked(rewrite(Model(Builder("").model(inputs, list(inputs))), plan), output)

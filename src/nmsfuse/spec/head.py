@@ -1,36 +1,38 @@
-"""One reading of a detector's raw tensors."""
+"""What a detector's outputs mean: a head description, resolved against one model."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, fields, is_dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any, Literal, TypeVar
 
-from nmsfuse.spec import Field, Geometry, Layout, Overlap
+from nmsfuse.spec.inputs import Preprocess, Size
+from nmsfuse.spec.layout import Field, Layout
+from nmsfuse.spec.recipe import Geometry, Overlap
 
 Task = Literal["detect", "segment", "pose", "obb"]
-Fit = Literal["center", "top-left", "stretch"]
-Color = Literal["rgb", "bgr"]
 
 Part = TypeVar("Part")
 
-
-@dataclass(frozen=True)
-class Preprocess:
-    """The network's input is (pixel - mean) / std, for pixels from 0 to 255 in `color` order."""
-
-    color: Color = "rgb"
-    mean: tuple[float, float, float] = (0, 0, 0)
-    std: tuple[float, float, float] = (255, 255, 255)
-    fit: Fit = "center"
-    pad: int = 114
+# Rows that name their class do not say how many classes there are.
+UNKNOWN_CLASSES = 2**14
 
 
 @dataclass(frozen=True)
-class Cells:
-    """A run of anchors, one for each cell of a feature map, row by row."""
+class AnchorGrid:
+    """One anchor for each cell of a feature map, row by row."""
 
     stride: int
     offset: float = 0  # of the anchor within its cell
     size: tuple[float, float] | None = None  # the stride, if None
+    # Networks round their feature maps up or down, so a grid has the real map's rows and columns:
+    # fixed ones, or at a dynamic size those of a tensor. With neither, the size is rounded up.
+    shape: Size | None = None
+    feature_map: Field | None = None
+
+    def rows_and_columns(self, tensors: Mapping[str, Any], size: Size | None) -> Size:
+        if self.feature_map:
+            return self.feature_map.map_shape(tensors[self.feature_map.tensor].shape)
+        height, width = size or (1, 1)
+        return self.shape or (-(-height // self.stride), -(-width // self.stride))
 
 
 @dataclass(frozen=True)
@@ -55,17 +57,19 @@ class Head:
     name: str
     layout: Layout  # with no priors yet
     geometry: Geometry = "box"
-    preprocess: Preprocess = Preprocess()
+    preprocess: Preprocess = field(default_factory=Preprocess)
 
-    # Priors come from one of these three.
-    cells: tuple[Cells, ...] = ()
-    anchors: Field | None = None  # [N,4] centres and sizes
+    # Priors come from grids, or from [N,4] centres and sizes: a tensor of the model, or given ones.
+    grids: tuple[AnchorGrid, ...] = ()
+    anchors: Field | None = None
+    given_anchors: bytes | None = None  # little-endian float32
     normalized: bool = False  # boxes, or anchors, are fractions of the input's size
-    center_scale: float = 1  # of a delta against `anchors`
+    center_scale: float = 1  # of a delta against an anchor
 
     softmax: bool = False  # the scores tensor holds logits of classes that exclude each other
     level_angles: tuple[Field, ...] = ()  # in place of `layout.angles`
     angle_logits: bool = False  # the angle is (sigmoid(v) - 1/4) * pi
+    log_variances: bool = False
     keypoints: Keypoints | None = None
     masks: Masks | None = None
 
@@ -79,6 +83,15 @@ class Head:
         if self.geometry == "rotated":
             return "obb"
         return "segment" if self.masks else "pose" if self.keypoints else "detect"
+
+    @property
+    def has_anchors(self) -> bool:
+        """Then each anchor has a prior of its own."""
+        return bool(self.grids or self.anchors or self.given_anchors)
+
+    @property
+    def knows_its_classes(self) -> bool:
+        return not (self.layout.labels and self.layout.classes == UNKNOWN_CLASSES)
 
     @property
     def tensors(self) -> tuple[str, ...]:

@@ -3,16 +3,9 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 Coding = Literal["corners", "center", "exponent", "sigmoid", "distance"]
-
-
-class TensorType(NamedTuple):
-    """A tensor's NumPy dtype name and shape. A string is a dynamic axis; equal names are equal."""
-
-    dtype: str
-    shape: tuple[int | str, ...]
 
 
 @dataclass(frozen=True)
@@ -34,6 +27,10 @@ class Field:
 
     def anchors(self, shape: Sequence[int]) -> int:
         return math.prod(shape[2:] if self.channels_first else shape[1:-1])
+
+    def map_shape(self, shape: Sequence[int]) -> tuple[int, int]:
+        """The rows and columns of a tensor that is a feature map."""
+        return (shape[-2], shape[-1]) if self.channels_first else (shape[-3], shape[-2])
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ class Table(NamedTuple):
     values: tuple[float, ...]
 
 
-class Node(NamedTuple):
+class NodeDescription(NamedTuple):
     """The inputs are `layout.inputs`, then `tables` in order."""
 
     attributes: dict[str, Attribute]
@@ -36,7 +36,7 @@ class Node(NamedTuple):
         return {k: v if isinstance(v, str | list) else [v] for k, v in self.attributes.items()}
 
 
-def describe_node(recipe: Recipe, layout: Layout) -> Node:
+def describe_node(recipe: Recipe, layout: Layout) -> NodeDescription:
     if recipe.geometry == "mask":
         raise InputError("the kernels have no mask overlap: use the onnx target")
     parts = asdict(recipe)
@@ -64,7 +64,7 @@ def describe_node(recipe: Recipe, layout: Layout) -> Node:
         parts[f"{role}_input"] = inputs.index(tensor) if tensor else ABSENT
     positions = {name: position for position, name in enumerate(tables, start=len(inputs))}
     parts |= {f"{name}_input": positions.get(name, ABSENT) for name in every_table}
-    return Node({name: _typed(name, value) for name, value in parts.items()}, tables)
+    return NodeDescription({name: _typed(name, value) for name, value in parts.items()}, tables)
 
 
 def _typed(name: str, value: Attribute) -> Attribute:

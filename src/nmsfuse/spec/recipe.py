@@ -71,6 +71,11 @@ class Recipe:
         return self.keeps_order and self.suppressors == "kept"
 
     @property
+    def lowest_score(self) -> float:
+        """No class has a lower threshold."""
+        return min([self.score, *(score for score in self.class_scores if score >= 0)])
+
+    @property
     def predictions(self) -> tuple[str, ...]:
         """The extra per-box predictions that this recipe reads, named as `Layout` names them."""
         needed = {

@@ -32,6 +32,11 @@ _POSITIVE = ("beta", "sigma", "vote_sigma")
 _COUNTS = {"max_det": limits.MAX_DET, "top_k": limits.MAX_SCORES}
 _SWITCHES = ("multi_label", "agnostic", "adaptive", "plus_one", "include_top")
 _OWN_PARAMETERS = ("beta", "sigma", "min_score", "vote_iou", "vote_sigma", "proximity")
+# These mean the same for every method.
+SHARED = (
+    "score", "iou", "max_det", "top_k", "multi_label", "agnostic", "plus_one", "classes",
+    "class_scores", "class_groups",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -74,11 +79,11 @@ class Settings:
             _check_fraction(f"the score of class {label!r}", value)
 
     def over(self, defaults: "Settings") -> "Settings":
-        """These settings, with `defaults` for what they leave open."""
+        """These settings, with `defaults` for what they leave unset."""
         return Settings(**(defaults.given() | self.given()))
 
     def recipe(self, classes: int, names: Sequence[str] = ()) -> Recipe:
-        """Make every open choice for a head of `classes` classes, or say why that cannot be."""
+        """Make the other choices for a head of `classes` classes, or say why that cannot be."""
         given = self.given()
         method = given.pop("method", "cluster")
         base = METHODS[method]
@@ -99,7 +104,7 @@ class Settings:
         return recipe
 
     def given(self) -> dict[str, Any]:
-        """The settings that are not left open."""
+        """The settings that are set."""
         values = {name: getattr(self, name) for name in Settings.__dataclass_fields__}
         return {name: _plain(value) for name, value in values.items() if value is not None}
 
@@ -123,6 +128,30 @@ class Settings:
                 raise InputError(f"class {min(shared)} is in two groups: merge them")
             leaders.update({member: min(members) for member in members})
         return tuple(leaders.get(c, c) for c in range(classes))
+
+
+def settings_of(method: str, recipe: Recipe) -> Settings:
+    """The settings that give this recipe, with every parameter that has a say in the result."""
+    parts = vars(recipe)
+    given = {name: parts[name] for name in ("score", "iou", "max_det")}
+    if recipe.geometry != "box" or recipe.overlap != "iou":
+        given["overlap"] = recipe.overlap
+    if recipe.decay != "none" or METHODS[method].decay != "none":
+        given["decay"] = recipe.decay
+    given |= {name: parts[name] for name in parameters_of(recipe) if parts[name] != INHERIT}
+    switches = ("top_k", "multi_label", "agnostic", "plus_one", "adaptive")
+    given |= {name: parts[name] for name in switches if parts[name]}
+    scores = dict(enumerate(recipe.class_scores))
+    if NEVER in scores.values():
+        given["classes"] = [label for label, score in scores.items() if score != NEVER]
+    if own := {label: score for label, score in scores.items() if 0 <= score < NEVER}:
+        given["class_scores"] = own
+    groups: dict[int, list[int]] = {}
+    for label, group in enumerate(recipe.class_groups):
+        groups.setdefault(group, []).append(label)
+    if groups:
+        given["class_groups"] = [members for members in groups.values() if len(members) > 1]
+    return Settings(method, **given)
 
 
 def parameters_of(recipe: Recipe) -> tuple[str, ...]:
@@ -181,11 +210,11 @@ def _check_combination(method: str, recipe: Recipe) -> None:
     if recipe.geometry != "box":
         if recipe.vote != "none" or recipe.penalty == "distance":
             raise InputError(
-                f"method {method!r} averages or measures the corners of upright boxes, which "
+                f"method {method!r} averages or measures the corners of axis-aligned boxes, which "
                 f"geometry {recipe.geometry!r} does not have: choose another method"
             )
         if recipe.plus_one:
-            raise InputError("plus_one is a convention of upright boxes only: leave it out")
+            raise InputError("plus_one is a convention of axis-aligned boxes only: leave it out")
     if recipe.decay != "none" and base.decay == "none":
         raise InputError(f"method {method!r} lowers no scores: for a decay, choose 'soft'")
     if recipe.decay == "none" and base.decay != "none" and base.suppressors != "selected":

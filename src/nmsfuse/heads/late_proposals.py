@@ -8,35 +8,34 @@ from dataclasses import replace
 import numpy as np
 
 from nmsfuse.arrays import Array, Arrays
-from nmsfuse.heads.evidence import Evidence, MisfitError
+from nmsfuse.heads.evidence import stride_of
 from nmsfuse.spec import Field, Level, limits
-from nmsfuse.spec.head import Cells, Head
+from nmsfuse.spec.head import AnchorGrid, Head
+from nmsfuse.spec.inputs import Size
 
 # A keypoint's scale and shift: up to YOLO12, and in YOLO26.
 _KEYPOINT_CODINGS = ((2.0, -0.5), (1.0, 0.0))
 
 
-def late_heads(head: Head, taps: Arrays, evidence: Evidence) -> Iterator[Head]:
-    """`taps` are the last convolutions' outputs, in the same run as the evidence."""
+def late_heads(head: Head, maps: Arrays, tensors: Arrays, size: Size) -> Iterator[Head]:
+    """`maps` are the last convolutions' outputs. `tensors` has the head's from the same run."""
     layout = head.layout
     if layout.coding != "center" or layout.labels or len(layout.levels) > 1 or head.normalized:
         return
-    maps = {name: array for name, array in taps.items() if array.ndim == 4}
-    sizes = sorted({array[0, 0].size for array in maps.values()}, reverse=True)
-    levels = [{n: a for n, a in maps.items() if a[0, 0].size == size} for size in sizes]
-    try:
-        strides = [evidence.stride(size) for size in sizes]
-    except MisfitError:
-        return
+    shapes = sorted({(array.shape[2], array.shape[3]) for array in maps.values()}, reverse=True)
+    levels = [{n: a for n, a in maps.items() if a.shape[2:] == shape} for shape in shapes]
+    grids = [AnchorGrid(stride_of(shape, size) or 0, shape=shape) for shape in shapes]
     if len({len(level) for level in levels}) != 1 or len(levels[0]) > 3:
         return
+    if not all(grid.stride for grid in grids):
+        return
     if layout.levels[0].objectness:
-        yield from _anchor_based(head, levels, strides, evidence)
+        yield from _anchor_based(head, levels, grids, tensors[layout.levels[0].boxes.tensor])
     else:
-        yield from _anchor_free(head, levels, strides)
+        yield from _anchor_free(head, levels, grids)
 
 
-def _anchor_free(head: Head, levels: list[Arrays], strides: list[int]) -> Iterator[Head]:
+def _anchor_free(head: Head, levels: list[Arrays], grids: list[AnchorGrid]) -> Iterator[Head]:
     """YOLOv8 to 26: distances, class logits and any extras each have a convolution."""
     width_of = {name: array.shape[1] for level in levels for name, array in level.items()}
     by_width = [sorted(level, key=width_of.__getitem__) for level in levels]
@@ -55,7 +54,7 @@ def _anchor_free(head: Head, levels: list[Arrays], strides: list[int]) -> Iterat
             logits=True,
             angles=None,
         )
-        late = replace(head, layout=layout, cells=tuple(Cells(s, 0.5) for s in strides))
+        late = replace(head, layout=layout, grids=tuple(replace(g, offset=0.5) for g in grids))
         if head.task == "detect":
             yield late
         elif head.task == "obb" and widths[2] == 1:
@@ -70,15 +69,14 @@ def _anchor_free(head: Head, levels: list[Arrays], strides: list[int]) -> Iterat
 
 
 def _anchor_based(
-    head: Head, maps: list[Arrays], strides: list[int], evidence: Evidence
+    head: Head, maps: list[Arrays], grids: list[AnchorGrid], output: Array
 ) -> Iterator[Head]:
     """YOLOv5: one convolution gives all channels of each of a cell's anchors."""
-    output = evidence.outputs.get(head.layout.levels[0].boxes.tensor)
-    if output is None or len(maps[0]) != 1 or head.task != "detect":
+    if len(maps[0]) != 1 or head.task != "detect":
         return
     width = output.shape[-1]
-    levels, cells, done = [], [], 0
-    for level, stride in zip(maps, strides, strict=True):
+    levels, sized, done = [], [], 0
+    for level, grid in zip(maps, grids, strict=True):
         [(name, logits)] = level.items()
         for start in range(0, logits.shape[1] - width + 1, width):
             raw = logits[0, start + 2 : start + 4].reshape(2, -1).T
@@ -86,11 +84,11 @@ def _anchor_based(
             if len(decoded) < len(raw):
                 return
             done += len(raw)
-            cells.append(Cells(stride, -0.5, _anchor_size(raw, decoded)))
+            sized.append(replace(grid, offset=-0.5, size=_anchor_size(raw, decoded)))
             levels.append(Level(*(Field(name, True, start + first) for first in (5, 0, 4))))
     if done == output.shape[1] and len(levels) <= limits.MAX_LEVELS:
         layout = replace(head.layout, levels=tuple(levels), coding="sigmoid", logits=True)
-        yield replace(head, layout=layout, cells=tuple(cells))
+        yield replace(head, layout=layout, grids=tuple(sized))
 
 
 def _anchor_size(raw: Array, decoded: Array) -> tuple[float, float]:

@@ -1,0 +1,51 @@
+"""ONNX Runtime, on the CPU or with CUDA."""
+
+from typing import Any
+
+import onnx
+from polygraphy.backend.onnxrt import OnnxrtRunner
+
+from nmsfuse.backends.libraries import library_path, uses_plugin
+from nmsfuse.choices import Engine
+from nmsfuse.errors import InputError, MissingPartError, require
+from nmsfuse.graph.model import Model
+from nmsfuse.graph.quantisation import aborts_onnxruntime
+
+
+def session_options(proto: onnx.ModelProto, threads: int = 0) -> Any:
+    options = require("onnxruntime", extra="cpu").SessionOptions()
+    options.log_severity_level = 4  # errors arrive as exceptions
+    options.intra_op_num_threads = threads
+    # Idle threads would spin against the reference, which runs between two inferences.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if uses_plugin(proto):
+        options.register_custom_ops_library(library_path("onnxruntime"))
+    return options
+
+
+def runner(model: Model, engine: Engine, threads: int) -> OnnxrtRunner:
+    runtime = require("onnxruntime", extra="gpu" if engine == "cuda" else "cpu")
+    if aborts_onnxruntime(model.proto):
+        raise InputError(
+            f"ONNX Runtime would abort on {model.name}, where a Loop or If reads a quantised "
+            "tensor: quantise the bare detector first, and attach last"
+        )
+    options = session_options(model.proto, threads)
+    if folder := model.weights_folder:
+        key = "session.model_external_initializers_file_folder_path"
+        options.add_session_config_entry(key, str(folder.resolve()))
+    provider = f"{engine.upper()}ExecutionProvider"
+    lacking = MissingPartError(
+        'ONNX Runtime has no CUDA here: it needs a GPU and pip install ".[gpu]"'
+    )
+    if provider not in runtime.get_available_providers():
+        raise lacking
+    # TF32 would round the votes and mask products.
+    settings = {"use_tf32": "0"} if engine == "cuda" else {}
+    # With its fallback, it would print a failure and try again on another provider.
+    session = runtime.InferenceSession(
+        model.proto.SerializeToString(), options, [(provider, settings)], enable_fallback=0
+    )
+    if provider not in session.get_providers():
+        raise lacking
+    return OnnxrtRunner(session)

@@ -1,0 +1,151 @@
+"""Every decision of an attachment, as data. Planning reads the probe, and edits nothing."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from nmsfuse.choices import Format, Target, check_choice
+from nmsfuse.errors import InputError
+from nmsfuse.exporters.examined import Examined
+from nmsfuse.graph import query
+from nmsfuse.graph.model import Model
+from nmsfuse.graph.tensors import inputs_of
+from nmsfuse.heads.evidence import Evidence
+from nmsfuse.heads.grids import with_feature_maps
+from nmsfuse.heads.late_decoding import find_late_head
+from nmsfuse.spec import Field, Recipe, Settings, TensorType, limits
+from nmsfuse.spec.head import Head
+from nmsfuse.spec.inputs import InputSpec
+from nmsfuse.spec.outputs import Output, choose_outputs
+from nmsfuse.spec.tensors import type_like
+
+PREDICTIONS = ("quality", "density", "variances")
+
+
+@dataclass(frozen=True)
+class GraphOptions:
+    """How the NMS is put into the graph. None of this changes which boxes are kept."""
+
+    target: Target = "onnx"
+    format: Format = "tensors"
+    indices: bool = False
+    masks: bool = False
+    runtime_thresholds: bool = False
+    unroll: int | None = None
+    late_decode: bool = True
+
+    def __post_init__(self) -> None:
+        check_choice("target", self.target, Target)
+        check_choice("format", self.format, Format)
+        if self.unroll is not None and self.target == "plugin":
+            raise InputError("the plugin has no Loop to unroll: leave unroll out")
+
+    def outputs(self, head: Head) -> tuple[Output, ...]:
+        return choose_outputs(head, self.format, self.indices, self.masks, self.unroll is not None)
+
+
+@dataclass(frozen=True)
+class Plan:
+    method: str
+    recipe: Recipe
+    options: GraphOptions
+    head: Head  # the one that the NMS will read
+    original_head: Head
+    input_spec: InputSpec
+    types: Mapping[str, TensorType]  # of the head's tensors, in one run
+    outputs: tuple[Output, ...]
+    class_names: tuple[str, ...] = ()
+    decoder: Model | None = None  # the nodes that late decoding drops
+    # Set where a plugin is replaced. Its outputs then stay as they are, and keep their places.
+    plugin_settings: Settings | None = None
+    notes: tuple[str, ...] = ()
+
+
+def make_plan(
+    examined: Examined,
+    nms: Settings,
+    options: GraphOptions,
+    predictions: Mapping[str, str],
+    log_variances: bool,
+) -> Plan:
+    """`predictions` names the tensor of each extra prediction that the method reads."""
+    evidence, spec, notes = examined.evidence, examined.input_spec, examined.notes
+    method, recipe = _recipe(nms, examined)
+    _check_predictions(recipe, method, predictions, log_variances)
+    original = _with_predictions(examined.head, predictions, evidence)
+    original = replace(original, log_variances=log_variances)
+    late = find_late_head(original, evidence) if options.late_decode else None
+    head = late.head if late else original
+
+    if spec.image and spec.size and spec.dynamic_size and head.has_anchors:
+        if dynamic := _for_any_size(head, examined):
+            head, original = dynamic, original if late else dynamic
+        else:
+            spec = replace(spec, dynamic_size=False)
+            size = "x".join(map(str, spec.size or ()))
+            notes += (f"the anchors suit one size only, so the input is now fixed at {size}",)
+    anchors = sum(head.layout.level_sizes(evidence.tensors))
+    limits.check_sizes(len(evidence.tensors[head.tensors[0]]), anchors, head.layout.classes)
+    return Plan(
+        method,
+        recipe,
+        options,
+        head,
+        original,
+        spec,
+        {name: type_like(evidence.tensors[name]) for name in head.tensors},
+        _outputs(head, options, examined.plugin_outputs),
+        examined.class_names,
+        late.decoder if late else None,
+        examined.plugin_settings,
+        notes,
+    )
+
+
+def _recipe(nms: Settings, examined: Examined) -> tuple[str, Recipe]:
+    head = examined.head
+    if nms.geometry not in (None, head.geometry):
+        raise InputError(f"this head's geometry is {head.geometry!r}: leave geometry out")
+    family = Settings(head.method, iou=head.iou, geometry=head.geometry, overlap=head.overlap)
+    settings = nms.over((examined.plugin_settings or Settings()).over(family))
+    return str(settings.method), settings.recipe(head.layout.classes, examined.class_names)
+
+
+def _check_predictions(recipe: Recipe, method: str, named: Mapping[str, str], logs: bool) -> None:
+    if missing := set(recipe.predictions) - set(named):
+        role = min(missing)
+        raise InputError(
+            f"method {method!r} needs a {role} for each box: name its tensor with --{role}"
+        )
+    if unused := (set(named) | ({"variances"} if logs else set())) - set(recipe.predictions):
+        raise InputError(f"method {method!r} reads no {min(unused)}: leave it out")
+
+
+def _with_predictions(head: Head, named: Mapping[str, str], evidence: Evidence) -> Head:
+    fields: dict[str, Any] = dict.fromkeys(PREDICTIONS)
+    anchors = sum(head.layout.level_sizes(evidence.tensors))
+    for role, name in named.items():
+        width, shape = 4 if role == "variances" else 1, evidence.tensors[name].shape
+        if shape[1:] not in ((anchors, width), (width, anchors), (anchors,) * (width == 1)):
+            wanted = f"[B,{anchors},4]" if width == 4 else f"[B,{anchors}]"
+            raise InputError(f"the {role} {name!r} must be {wanted}, not {list(shape)}")
+        fields[role] = Field(name, channels_first=shape[1] != anchors)
+    return replace(head, layout=replace(head.layout, **fields))
+
+
+def _for_any_size(head: Head, examined: Examined) -> Head | None:
+    """None if the head's anchors cannot follow the size of the image."""
+    if head.grids:
+        return with_feature_maps(head, examined.evidence)
+    proto = examined.model.proto
+    sources = query.ancestors(proto, [head.anchors.tensor]) if head.anchors else set()
+    return head if sources & set(inputs_of(proto)) else None
+
+
+def _outputs(head: Head, options: GraphOptions, kept: tuple[Output, ...]) -> tuple[Output, ...]:
+    chosen = options.outputs(head)
+    if not kept:
+        return chosen
+    if options.format != "tensors":
+        raise InputError("a replaced plugin's outputs stay as they are: leave the format out")
+    return (*kept, *(output for output in chosen if output.content in ("indices", "is_exact")))

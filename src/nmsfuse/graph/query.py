@@ -1,0 +1,83 @@
+"""Questions about a model's graph. They see into subgraphs, and change nothing."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+
+import onnx
+
+
+def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield attribute.g
+        yield from attribute.graphs
+
+
+def all_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    yield graph
+    for node in graph.node:
+        for inner in subgraphs(node):
+            yield from all_graphs(inner)
+
+
+def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    for graph in all_graphs(model.graph):
+        yield from graph.node
+    for function in model.functions:
+        yield from function.node
+
+
+def tensor_names(model: onnx.ModelProto) -> set[str]:
+    return {name for graph in all_graphs(model.graph) for name in _defined_in(graph)}
+
+
+def unused_name(model: onnx.ModelProto, wish: str) -> str:
+    """A name with which no tensor's or node's begins, so that it also serves as a prefix."""
+    taken = tensor_names(model) | {node.name for node in all_nodes(model)}
+    names = (str(number or "") + wish for number in itertools.count())
+    return next(name for name in names if not any(other.startswith(name) for other in taken))
+
+
+def producers(model: onnx.ModelProto) -> dict[str, onnx.NodeProto]:
+    return {name: node for node in model.graph.node for name in node.output if name}
+
+
+def captured(node: onnx.NodeProto) -> set[str]:
+    """What a node's subgraphs read from outside."""
+    names: set[str] = set()
+    for graph in subgraphs(node):
+        inner = {info.name for info in graph.output}.union(*map(reads, graph.node))
+        names |= inner - _defined_in(graph)
+    return names
+
+
+def reads(node: onnx.NodeProto) -> set[str]:
+    return {*node.input, *captured(node)} - {""}
+
+
+def ancestors(model: onnx.ModelProto, names: Iterable[str]) -> set[str]:
+    """These tensors, and all that they are computed from."""
+    made_by = producers(model)
+    found: set[str] = set()
+    waiting = list(names)
+    while waiting:
+        name = waiting.pop()
+        if name not in found:
+            found.add(name)
+            waiting.extend(reads(made_by[name]) if name in made_by else ())
+    return found
+
+
+def source_of(
+    name: str, made_by: dict[str, onnx.NodeProto], through: Iterable[str]
+) -> onnx.NodeProto | None:
+    """The node that makes a tensor, looking back past the operators in `through`."""
+    node = made_by.get(name)
+    while node is not None and node.op_type in through:
+        node = made_by.get(node.input[0])
+    return node
+
+
+def _defined_in(graph: onnx.GraphProto) -> set[str]:
+    listed = {value.name for value in graph.input} | {w.name for w in graph.initializer}
+    return listed.union(*(node.output for node in graph.node))

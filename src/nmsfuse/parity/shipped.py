@@ -1,0 +1,86 @@
+"""The file under test, untouched: a fused model, an optimised copy of one, or a built engine."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import onnx
+
+from nmsfuse import files
+from nmsfuse.backends.engines import Runner, open_engine, open_engine_file
+from nmsfuse.choices import Engine, Precision
+from nmsfuse.errors import InputError
+from nmsfuse.exporters.fused import Fused, ModelSource, load_model, read_record
+from nmsfuse.graph.model import Model
+from nmsfuse.graph.precision import precision_of
+from nmsfuse.graph.tensors import inputs_of
+from nmsfuse.images.feeds import Shapes
+
+# Networks round a size that is no multiple of their stride up or down, and most accept only one of
+# the last two. They are small, to be quick.
+_OTHER_SIZES = ((128, 192), (193, 129), (127, 191))
+_OTHER_LENGTH = 61
+
+
+@dataclass(frozen=True)
+class Shipped:
+    run: Runner
+    engine: Engine
+    fused: Fused  # for an engine file, the model that it was built from
+    original: Model  # the model that holds the original detector
+    precision: Precision
+    image_shapes: Shapes  # of its inputs, for real images
+    # Shapes for generated inputs, in groups of one size, the usual size first. The original may
+    # not accept all, and one of each group is enough.
+    generated_shapes: list[list[Shapes]]
+    is_engine_file: bool = False
+
+
+def open_shipped(source: ModelSource, original: ModelSource | None, engine: Engine) -> Shipped:
+    made_from = None if original is None else load_model(original)
+    is_path = not isinstance(source, Fused | onnx.ModelProto)
+    if is_path and files.kind_of(path := Path(source)) == "an engine":  # type: ignore[arg-type]
+        return _engine_file(path, made_from)
+    model = load_model(source)
+    record = read_record(model) or (read_record(made_from) if made_from else None)
+    if record is None:
+        raise InputError(
+            f"{model.name} has no NMS from nmsfuse: run nmsfuse attach on it first, or if it was "
+            "made from a fused model, give that with --original"
+        )
+    fused = Fused(model, record)
+    run, precision = open_engine(fused.public_model(), engine), precision_of(model.proto)
+    usual = record.input_spec.shapes(inputs_of(model.proto))
+    return Shipped(
+        run, engine, fused, made_from or model, precision, usual, _generated_shapes(fused)
+    )
+
+
+def _generated_shapes(fused: Fused) -> list[list[Shapes]]:
+    spec, inputs = fused.record.input_spec, inputs_of(fused.proto)
+    # A model may declare a dynamic batch that it cannot run.
+    batches = (2, 1) if spec.dynamic_batch else (1,)
+    sizes = [spec.size, *(_OTHER_SIZES if spec.image and spec.dynamic_size else ())]
+    groups: list[list[Shapes]] = [
+        [replace(spec, size=size).shapes(inputs, batch) for batch in batches] for size in sizes
+    ]
+    if spec.dynamic_size and not (spec.image or fused.record.head.has_anchors):
+        groups.append([spec.shapes(inputs, 1, _OTHER_LENGTH)])
+    return groups
+
+
+def _engine_file(path: Path, made_from: Model | None) -> Shipped:
+    record = read_record(made_from) if made_from else None
+    if made_from is None or record is None:
+        raise InputError(
+            f"{path} is an engine: give the fused model it was built from with --original"
+        )
+    inputs = list(inputs_of(made_from.proto))
+    run, profile = open_engine_file(path, inputs, uses_plugin=record.target == "plugin")
+    smallest, usual, largest = ({name: profile[name][i] for name in inputs} for i in range(3))
+    for_images = {name: smallest[name][:1] + usual[name][1:] for name in inputs}
+    # An engine does not say how it was built, and even TF32 has the mantissa of float16.
+    precision: Precision = "int8" if precision_of(made_from.proto) == "int8" else "float16"
+    distinct = {tuple(s.values()): s for s in (for_images, smallest, usual, largest)}
+    groups: list[list[Shapes]] = [[shapes] for shapes in distinct.values()]
+    fused = Fused(made_from, record)
+    return Shipped(run, "tensorrt", fused, made_from, precision, for_images, groups, True)

@@ -1,0 +1,48 @@
+"""What a fused model says about itself, so that later commands need only the file."""
+
+from dataclasses import dataclass
+
+from nmsfuse.choices import Target
+from nmsfuse.spec.head import Head
+from nmsfuse.spec.inputs import InputSpec
+from nmsfuse.spec.layout import Layout
+from nmsfuse.spec.outputs import Output
+from nmsfuse.spec.recipe import Recipe
+from nmsfuse.spec.settings import Settings
+from nmsfuse.spec.tensors import TensorType
+
+
+@dataclass(frozen=True)
+class Original:
+    """The detector as it was. `verify` compares against it, and attaching again restores it."""
+
+    head: Head
+    outputs: dict[str, TensorType]  # all of the model's, in order; empty if a plugin was replaced
+    decoder: bytes | None = None  # the nodes that late decoding dropped, as a compressed model
+    end2end: str | None = None  # that metadata entry
+    settings: Settings | None = None  # those of the plugin that was replaced
+
+
+@dataclass(frozen=True)
+class Record:
+    method: str
+    recipe: Recipe
+    target: Target
+    head: Head  # the one that the NMS reads, which may lie before the original's decoding
+    layout: Layout  # what the NMS is told: its own inputs, after the pre-NMS subgraph
+    input_spec: InputSpec
+    class_names: tuple[str, ...]
+    prefix: str  # of every name that was added
+    outputs: tuple[Output, ...]
+    original: Original
+    unroll: int | None = None
+
+    def name_of(self, label: int) -> str:
+        return self.class_names[label] if label < len(self.class_names) else str(label)
+
+    @property
+    def threshold_inputs(self) -> dict[str, float]:
+        """The inputs that set thresholds at run time, with the values that were attached."""
+        names = self.layout.score_threshold, self.layout.iou_threshold
+        values = self.recipe.score, self.recipe.iou
+        return {name: value for name, value in zip(names, values, strict=True) if name}
