@@ -6,6 +6,8 @@ IMAGE ?= models/sample.png
 BIN := .venv/bin
 NATIVE_SOURCES = $(shell find plugins tests/native examples -name '*.h' -o -name '*.c*' ! -name '*.cmake' -type f)
 export MODEL IMAGE
+# Packages are installed with no bytecode, so without this every new process compiles torch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 SHELL := bash
 .PHONY: demo test check develop lint builds sanitize arm wheel user hosts ultralytics web gpu-check benchmarks

@@ -1,3 +1,3 @@
-from nmsfuse.cli import main
+from nmsfuse.cli import run
 
-raise SystemExit(main())
+raise SystemExit(run())

@@ -1,5 +1,6 @@
 """The command line: argument parsing and printing only."""
 
+import gc
 from importlib import metadata
 from typing import Annotated
 
@@ -59,3 +60,13 @@ def main(arguments: list[str] | None = None) -> int:
     except typer.TyperException as error:
         complain(f"{error.format_message().rstrip('.')}. See --help.")
         return BAD_INPUT
+
+
+def run() -> int:
+    """`main` for a process of its own. Python would spend a second on searching torch's objects
+    for garbage, while it imports them and again at exit."""
+    gc.set_threshold(20_000)
+    try:
+        return main()
+    finally:
+        gc.freeze()

@@ -107,11 +107,13 @@ class Scenes:
 
     def _neighbours(self, anchor: int, count: int) -> Array:
         """The nearest anchors, itself first. Those of its own size go before others."""
-        nearby = np.arange(max(anchor - 4000, 0), min(anchor + 4000, len(self._centers)))
-        gaps = np.abs(self._centers[nearby] - self._centers[anchor]) / self._units[anchor]
-        is_other = (self._units[nearby] != self._units[anchor]).any(axis=1)
-        distances = np.hypot(*gaps.T) + 2 * is_other - (nearby == anchor)
-        return nearby[np.argsort(distances)[:count]]
+        first = max(anchor - 4000, 0)
+        (x, y), (width, height) = self._centers[first : anchor + 4000].T, self._units[anchor]
+        widths, heights = self._units[first : anchor + 4000].T
+        distances = np.hypot((x - x[anchor - first]) / width, (y - y[anchor - first]) / height)
+        distances += 2 * ((widths != width) | (heights != height))
+        distances[anchor - first] = -1
+        return first + np.argsort(distances)[:count]
 
     def _cluster(self, anchor: int, count: int, label: int, spread: float) -> Scene:
         anchors = self._neighbours(anchor, count)

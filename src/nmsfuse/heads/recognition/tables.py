@@ -16,6 +16,8 @@ from nmsfuse.reference.reader import rows_of
 from nmsfuse.spec import Field
 
 _SAMPLED_ROWS = 1000
+# Read the wrong way round, a head is a few dozen rows of thousands of channels.
+_SAMPLED_VALUES, _FEWEST_SAMPLED_ROWS = 2**18, 32
 _FEWEST_ANCHORS = 16  # in the finest of several levels
 _MOST_ANCHORS_PER_CELL = 9
 
@@ -124,7 +126,8 @@ def _views(shape: tuple[int, ...], evidence: Evidence) -> Iterator[tuple[_Kind, 
 
 def _tables(kind: _Kind, levels: dict[int, list[str]], evidence: Evidence) -> Iterator[Table]:
     """Tensors of one shape are told apart, across levels, by how high their values are."""
-    step = max(sum(levels) // _SAMPLED_ROWS, 1)
+    wanted = min(max(_SAMPLED_VALUES // kind.width, _FEWEST_SAMPLED_ROWS), _SAMPLED_ROWS)
+    step = max(sum(levels) // wanted, 1)
     while math.gcd(step, 30) > 1:  # or it would meet the same anchor or column of every cell
         step += 1
     columns = []
