@@ -27,7 +27,7 @@ MODELS = ("yolov8n", "yolov8n_seg", "yolo11n_pose", "yolov5n", "yolox_nano")
 CROWDED_ON_ONNX = ("yolov5n",)
 STOCK = {"yolo26n": 16, "yolov8s": 8}  # with the images to time each on
 PLANTED = 15  # candidates on each level, in the mean image
-IMAGES, PASSES = 24, 2
+IMAGES, PASSES = 24, 4
 
 
 @functools.cache
@@ -69,9 +69,17 @@ def three(model: str, target: str = "plugin") -> dict[str, Model]:
     return {"bare": bare(model), "dense": dense, "sparse": sparse}
 
 
+def limit(model: str) -> Model:
+    """What is left if the sparse towers and the NMS cost nothing."""
+    sparse = fused(model, "plugin", True)
+    assert sparse.record.sparse_head
+    own = {tower.output: tower.objectness for tower in sparse.record.sparse_head.towers}
+    return sparse.model.section(filter(None, (own.get(n, n) for n in sparse.record.head.tensors)))
+
+
 def main_rows() -> Iterator[list[str]]:
     for model in MODELS:
-        models = three(model) | {"onnx": fused(model, "onnx", True).model}
+        models = three(model) | {"onnx": fused(model, "onnx", True).model, "limit": limit(model)}
         yield [model, *shares(models, feeds_of(fused(model, "plugin", True), IMAGES))]
 
 
@@ -148,7 +156,7 @@ def stock_rows(folder: Path) -> Iterator[list[str]]:
 
 def tables() -> Iterator[Table]:
     header = ["Model", "Bare, ms", "Dense, `plugin`", "Sparse, `plugin`"]
-    yield Table("sparse", [*header, "Sparse, `onnx`"], [*main_rows()])
+    yield Table("sparse", [*header, "Sparse, `onnx`", "Limit"], [*main_rows()])
     settings = ["Model", "Setting", "Bare, ms", "Dense", "Sparse"]
     yield Table("sparse-settings", settings, [*setting_rows()])
     crowded = ["Model", "Target", "Dense at 0.001, ms", "Sparse", "Dense at 0, ms", "Sparse"]
