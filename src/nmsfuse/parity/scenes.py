@@ -34,6 +34,11 @@ class Scene:
         pairs = ((getattr(self, f.name), getattr(other, f.name)) for f in fields(self))
         return Scene(*map(np.concatenate, pairs))
 
+    def overlaid_with(self, other: "Scene") -> "Scene":
+        """The other's anchors get no score from this one."""
+        rows = ~np.isin(self.anchors, other.anchors)
+        return Scene(*(getattr(self, column.name)[rows] for column in fields(self))) + other
+
 
 class Scenes:
     """`centers` and `units` [N,2] are where each anchor lies, and the size that suits it."""
@@ -48,7 +53,8 @@ class Scenes:
 
     def all(self, unroll: int | None) -> Iterator[tuple[str, Scene]]:
         """The first two are the most telling."""
-        yield "pairs at the thresholds", self._at_thresholds()
+        pairs = self._pairs_at_thresholds()
+        yield "pairs at the thresholds", self._at_score_threshold(self._labels(2)) + pairs
         yield "150 boxes", self._clusters(150, second_classes=True)
         # An unrolled graph is compared only where its rounds and its top_k suffice.
         small = {min(unroll, self._recipe.top_k), 1, self._recipe.top_k} if unroll else ()
@@ -57,7 +63,8 @@ class Scenes:
             yield f"{size} boxes", self._clusters(size, second_classes=size == 600)
         for size in (40, 250):
             yield f"{size} boxes, each with a duplicate", self._duplicated(size)
-        yield "one large cluster", self._cluster(self._some(1)[0], 700, self._labels(1)[0], 0.02)
+        yield "one large cluster, ranked between the boxes of each pair", self._split(pairs)
+        yield "200 boxes, most with one score", self._tied(200)
         rows = min(self._recipe.max_det, _MOST_ROWS)
         count = min(self._classes, rows * _MOST_CLASS_SCENES)
         labels = np.linspace(0, self._classes - 1, count).round().astype(int)
@@ -100,10 +107,12 @@ class Scenes:
         return replace(scene, scores=np.where(limits < NEVER, near, 0.9).clip(0, 1))
 
     def _between_thresholds(self) -> Scene:
-        """Several tiles, each with boxes that only their own class's threshold filters out."""
-        scene = self._apart(self._rng.choice([self._limits.argmin(), self._limits.argmax()], 160))
+        """Several tiles, each with boxes that only their own class's threshold filters out. They
+        rank between other boxes and the duplicates that those have to suppress."""
+        scene = self._apart(self._rng.choice([self._limits.argmin(), self._limits.argmax()], 140))
         low, high = np.minimum([self._limits.min(), self._limits.max()], 1)
-        return replace(scene, scores=self._rng.uniform(low, high, len(scene.scores)))
+        scene = replace(scene, scores=self._rng.uniform(low, high, len(scene.scores)))
+        return scene.overlaid_with(self._duplicated(24))
 
     def _neighbours(self, anchor: int, count: int) -> Array:
         """The nearest anchors, itself first. Those of its own size go before others."""
@@ -159,12 +168,28 @@ class Scenes:
         others = rng.integers(self._classes, size=len(shares))
         return replace(scene, classes=others, scores=scene.scores * shares) + scene
 
-    def _at_thresholds(self) -> Scene:
-        """Pairs whose overlap is just above or below a threshold, and scores likewise."""
-        recipe, scene = self._recipe, self._at_score_threshold(self._labels(2))
-        thresholds = [recipe.iou] * 2 + [recipe.vote_iou] * (recipe.vote_iou >= 0)
-        targets = np.add.outer(thresholds, _MARGIN * np.array([1, -1, 0.5, -0.5])).ravel()
-        for target, anchor, label in zip(targets, self._some(12), self._labels(12), strict=False):
+    def _tied(self, size: int) -> Scene:
+        """A few boxes lead, so a tile ends among the equal scores, and has to take the first."""
+        scene = self._clusters(size, second_classes=False)
+        limit = min(self._limits[scene.classes].max(initial=0), 1)
+        return replace(scene, scores=scene.scores.clip(min=limit + 0.85 * (1 - limit)))
+
+    def _split(self, pairs: Scene) -> Scene:
+        """A pair that spans two tiles takes another path than a pair within one."""
+        cluster = self._cluster(self._some(1)[0], 700, self._labels(1)[0], 0.02)
+        limits = np.minimum(self._limits[pairs.classes], 1)
+        scores = limits + np.resize([0.995, 0.005], len(limits)) * (1 - limits)
+        return cluster.overlaid_with(replace(pairs, scores=scores))
+
+    def _pairs_at_thresholds(self) -> Scene:
+        """Each one's overlap is just above or below a threshold. Its better box comes first."""
+        recipe, scene = self._recipe, self._apart(self._labels(0))
+        thresholds = [recipe.iou] + [recipe.vote_iou] * (recipe.vote_iou >= 0)
+        # The exact replay excuses more for ProbIoU, which only the wider margins get past.
+        margins = _MARGIN * np.outer([0.5, 1, 4, 5], [1, -1]).ravel()
+        targets = np.add.outer(thresholds, margins).ravel()
+        places = zip(targets, self._some(len(targets)), self._labels(len(targets)), strict=False)
+        for target, anchor, label in places:
             anchors = self._neighbours(anchor, 2)[::-1]
             center, labels = self._centers[anchors].mean(axis=0), np.full(len(anchors), label)
             [box] = self._boxes(anchors[-1:], 3, 3.8)
