@@ -9,7 +9,7 @@ import torch
 import nmsfuse
 from nmsfuse import NMS
 from nmsfuse.exporters.traced import TracedNMS, in_rank_order, suppressors, tiles
-from nmsfuse.exporters.traced.numbers import put
+from nmsfuse.exporters.traced.numbers import NO_RANK, put
 from nmsfuse.exporters.traced.ordering import best_of
 from nmsfuse.exporters.traced.suppression import Pairs
 from nmsfuse.parity import exact_replay
@@ -34,7 +34,13 @@ def with_padding_over_the_first(values, slots, columns):
     return put(values, torch.where(slots < padding, slots, slots - padding), columns)
 
 
+def with_an_early_end(remaining):
+    best = remaining.bounds.amax(dim=2, keepdim=True)
+    return torch.where(best > -0.39, best, NO_RANK)  # the logit of a score of 0.404
+
+
 FAULTS = {
+    "barely pass": (tiles.RemainingRanks, "best", with_an_early_end),
     "most with one score": (tiles, "best_of", with_later_ties),
     "one large cluster": (in_rank_order, "Pairs", SimpleNamespace(of=with_larger_overlaps)),
     "between the classes' thresholds": (suppressors, "put", with_padding_over_the_first),
@@ -58,6 +64,7 @@ def in_pytorch(record):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [1, 2])
 def test_each_scene_finds_its_fault_at_other_seeds_too(fused, seed, monkeypatch):
     monkeypatch.setattr(exact_replay, "open_from_raw", lambda *_: in_pytorch(fused.record))

@@ -22,9 +22,12 @@ from nmsfuse.parity.shipped import Shipped
 from nmsfuse.parity.synthetic import Encoder
 from nmsfuse.reference.anchors import priors_of
 
-# With more values than this in a head, only the most telling scenes are worth their time.
+# With more values than this in a head, only the lone scenes are worth their time.
 _LARGE_HEAD = 2**23
+# So many scenes are repeated at each other size.
 _TELLING_SCENES = 2
+# So many scenes run alone. In a batch, another image would keep a Loop from ending early.
+_LONE_SCENES = 3
 # Where the batch is dynamic, crowded and empty images share one of this size.
 _BATCH = 5
 
@@ -91,10 +94,10 @@ class ExactReplay:
     def check_synthetic(self) -> Iterator[tuple[str, Outcome]]:
         """Every scene at the usual size, and the most telling ones at each other size."""
         alone, batched, *others = self._runs
-        telling = _TELLING_SCENES + bool(self._record.unroll)
-        yield from self._on_scenes(alone, slice(telling), seed=0)
+        yield from self._on_scenes(alone, slice(_LONE_SCENES), seed=0)
         if sum(alone.tensors[name].size for name in self._record.head.tensors) <= _LARGE_HEAD:
-            yield from self._on_scenes(batched, slice(telling, None), seed=0, decodes=False)
+            yield from self._on_scenes(batched, slice(_LONE_SCENES, None), seed=0, decodes=False)
+        telling = _TELLING_SCENES + bool(self._record.unroll)
         for seed, run in enumerate(others, start=1):
             yield from self._on_scenes(run, slice(telling), seed)
 

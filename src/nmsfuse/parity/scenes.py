@@ -52,10 +52,14 @@ class Scenes:
         self._limits = np.broadcast_to(np.where(own < 0, recipe.score, own), classes)
 
     def all(self, unroll: int | None) -> Iterator[tuple[str, Scene]]:
-        """The first two are the most telling."""
+        """The most telling ones come first."""
         pairs = self._pairs_at_thresholds()
         yield "pairs at the thresholds", self._at_score_threshold(self._labels(2)) + pairs
         yield "150 boxes", self._clusters(150, second_classes=True)
+        if not unroll:
+            # More than a tile of the lowest scores, so that no Loop may end above them.
+            lowest = np.full(140, self._limits.argmin())
+            yield "140 boxes that barely pass", self._at_score_threshold(lowest)
         # An unrolled graph is compared only where its rounds and its top_k suffice.
         small = {min(unroll, self._recipe.top_k), 1, self._recipe.top_k} if unroll else ()
         # Both targets work in tiles of 64 candidates, and in chunks of 512.
