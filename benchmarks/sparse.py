@@ -27,7 +27,7 @@ MODELS = ("yolov8n", "yolov8n_seg", "yolo11n_pose", "yolov5n", "yolox_nano")
 CROWDED_ON_ONNX = ("yolov5n",)
 STOCK = {"yolo26n": 16, "yolov8s": 8}  # with the images to time each on
 PLANTED = 15  # candidates on each level, in the mean image
-IMAGES, PASSES = 24, 4
+IMAGES, PASSES, MAIN_PASSES = 24, 2, 4
 
 
 @functools.cache
@@ -46,21 +46,27 @@ def feeds_of(like: Fused, count: int) -> list[Arrays]:
     return [fused_feeds(read_image(path), inputs, like.record)[0] for path in paths]
 
 
-def mean_seconds(runs: Mapping[str, Runner], feeds: Sequence[Arrays]) -> dict[str, float]:
+def mean_seconds(
+    runs: Mapping[str, Runner], feeds: Sequence[Arrays], passes: int
+) -> dict[str, float]:
     """The mean over the inputs of each one's best time, so that a crowded image counts in full."""
-    times = time_interleaved(runs, feeds, PASSES * len(feeds))
-    return {name: float(own.reshape(PASSES, -1).min(axis=0).mean()) for name, own in times.items()}
+    times = time_interleaved(runs, feeds, passes * len(feeds))
+    return {name: float(own.reshape(passes, -1).min(axis=0).mean()) for name, own in times.items()}
 
 
 def shares(
-    models: Mapping[str, Model], feeds: Sequence[Arrays], engine: Any = "cpu", threads: int = 1
+    models: Mapping[str, Model],
+    feeds: Sequence[Arrays],
+    engine: Any = "cpu",
+    threads: int = 1,
+    passes: int = PASSES,
 ) -> list[str]:
     """The first one's milliseconds, and each other one's share of that."""
     runs = {name: open_engine(model, engine, threads) for name, model in models.items()}
     counts = [run(feeds[0]).get("num_dets") for run in runs.values()]
     if len({count.tobytes() for count in counts if count is not None}) > 1:
         raise SystemExit(f"{', '.join(runs)} do not find the same number of detections")
-    first, *others = mean_seconds(runs, feeds).values()
+    first, *others = mean_seconds(runs, feeds, passes).values()
     return [f"{first * 1e3:.1f}", *(f"{seconds / first:.3f}" for seconds in others)]
 
 
@@ -80,7 +86,8 @@ def limit(model: str) -> Model:
 def main_rows() -> Iterator[list[str]]:
     for model in MODELS:
         models = three(model) | {"onnx": fused(model, "onnx", True).model, "limit": limit(model)}
-        yield [model, *shares(models, feeds_of(fused(model, "plugin", True), IMAGES))]
+        feeds = feeds_of(fused(model, "plugin", True), IMAGES)
+        yield [model, *shares(models, feeds, passes=MAIN_PASSES)]
 
 
 def setting_rows() -> Iterator[list[str]]:
