@@ -39,7 +39,12 @@ def with_an_early_end(remaining):
     return torch.where(best > -0.39, best, NO_RANK)  # the logit of a score of 0.404
 
 
+def with_turned_suppressors(by, tile, recipe):
+    return Pairs.of(by._replace(boxes=by.boxes * torch.tensor([[1, 1, 1, 1, 1.1]]).T), tile, recipe)
+
+
 FAULTS = {
+    "shifted and turned": (in_rank_order, "Pairs", SimpleNamespace(of=with_turned_suppressors)),
     "barely pass": (tiles.RemainingRanks, "best", with_an_early_end),
     "most with one score": (tiles, "best_of", with_later_ties),
     "one large cluster": (in_rank_order, "Pairs", SimpleNamespace(of=with_larger_overlaps)),

@@ -67,7 +67,7 @@ class Scenes:
             yield f"{size} boxes", self._clusters(size, second_classes=size == 600)
         for size in (40, 250):
             yield f"{size} boxes, each with a duplicate", self._duplicated(size)
-        yield "one large cluster, ranked between the boxes of each pair", self._split(pairs)
+        yield "one large cluster, ranked between the boxes of each pair", self._split(pairs, 700)
         yield "200 boxes, most with one score", self._tied(200)
         rows = min(self._recipe.max_det, _MOST_ROWS)
         count = min(self._classes, rows * _MOST_CLASS_SCENES)
@@ -78,6 +78,7 @@ class Scenes:
             yield "scores between the classes' thresholds", self._between_thresholds()
         yield "more detections than rows", self._apart(self._labels(rows + 40))
         yield "no candidate", self._apart(self._labels(0))
+        yield "shifted and turned pairs", self._split(self._shifted_pairs(), 200)
 
     def _some(self, count: int) -> Array:
         return self._rng.choice(len(self._centers), min(count, len(self._centers)), replace=False)
@@ -178,9 +179,9 @@ class Scenes:
         limit = min(self._limits[scene.classes].max(initial=0), 1)
         return replace(scene, scores=scene.scores.clip(min=limit + 0.85 * (1 - limit)))
 
-    def _split(self, pairs: Scene) -> Scene:
+    def _split(self, pairs: Scene, between: int) -> Scene:
         """A pair that spans two tiles takes another path than a pair within one."""
-        cluster = self._cluster(self._some(1)[0], 700, self._labels(1)[0], 0.02)
+        cluster = self._cluster(self._some(1)[0], between, self._labels(1)[0], 0.02)
         limits = np.minimum(self._limits[pairs.classes], 1)
         scores = limits + np.resize([0.995, 0.005], len(limits)) * (1 - limits)
         return cluster.overlaid_with(replace(pairs, scores=scores))
@@ -203,6 +204,20 @@ class Scenes:
             scene += Scene(anchors, labels, np.sort(self._scores(labels))[::-1], boxes)
         return scene
 
+    def _shifted_pairs(self) -> Scene:
+        """Next to the threshold too. Nested boxes would hide a fault in a distance or an angle."""
+        recipe, scene = self._recipe, self._apart(self._labels(0))
+        targets = recipe.iou + 4 * _MARGIN * np.resize([1, -1], 12)
+        for target, anchor, label in zip(targets, self._some(12), self._labels(12), strict=False):
+            anchors = self._neighbours(anchor, 2)
+            first, second = self._centers[anchors[[0, -1]]]
+            [box] = self._boxes(anchors[:1], 3, 3.8) * [0, 0, 1, 0.6, 1] + [*first, 0, 0, 0]
+            far = box + np.r_[2.5 * (second - first), 0, 0, 0.6]
+            boxes = np.array([box, _at_overlap(box, far, target, recipe)])[: len(anchors)]
+            labels = np.full(len(anchors), label)
+            scene += Scene(anchors, labels, self._scores(labels), boxes)
+        return scene
+
 
 def as_geometry(boxes: Array, geometry: Geometry, pixels: int = 256) -> Array:
     """From a scene's boxes to decoded ones. A mask is the box's span along one line of pixels."""
@@ -216,13 +231,13 @@ def as_geometry(boxes: Array, geometry: Geometry, pixels: int = 256) -> Array:
     return corners if geometry == "box" else boxes
 
 
-def _at_overlap(box: Array, point: Array, target: float, recipe: Recipe) -> Array:
-    """The box on the way from `box` to `point` that overlaps `box` by about `target`."""
+def _at_overlap(box: Array, end: Array, target: float, recipe: Recipe) -> Array:
+    """The box on the way from `box` to `end` that overlaps `box` by about `target`."""
     low, step = 0.0, 1.0
     for _ in range(3):
         step /= 64
         shares = low + step * np.arange(64)[:, None]
-        tried = as_geometry(np.vstack([box, box + shares * (point - box)]), recipe.geometry)
+        tried = as_geometry(np.vstack([box, box + shares * (end - box)]), recipe.geometry)
         tensor = torch.tensor(tried, dtype=torch.float32)
         low += step * max(int((overlap(tensor[0], tensor[1:], recipe) > target).sum()) - 1, 0)
-    return box + low * (point - box)
+    return box + low * (end - box)
