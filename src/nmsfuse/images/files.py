@@ -131,7 +131,6 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 
 
 @functools.cache
-@functools.cache
 def generated_image() -> Image.Image:
     """Blotches of several sizes, for a run whose content does not matter."""
     rng = np.random.default_rng(0)
