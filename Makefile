@@ -4,7 +4,7 @@ MODEL ?= models/sample.onnx
 IMAGE ?= models/sample.png
 
 BIN := .venv/bin
-NATIVE_SOURCES = $(shell find plugins tests/native examples -name '*.h' -o -name '*.c*' ! -name '*.cmake' -type f)
+NATIVE_SOURCES = $(shell find plugins tests/native examples -name '*.h' -o -name '*.c*' ! -name '*.cmake' ! -name '*.pyc' -type f)
 export MODEL IMAGE
 # Packages are installed with no bytecode, so without this every new process compiles torch again.
 unexport PYTHONDONTWRITEBYTECODE
